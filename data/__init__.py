@@ -1,0 +1,1 @@
+"""Text in, batches out: reading, tokenizers, preparing, loading."""
