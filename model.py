@@ -1,0 +1,270 @@
+"""The whole transformer. Order reaches it only through the causal mask and the hooks of `posenc.Encoding`.
+
+Shapes: B batch, H heads, T new tokens (the queries), S all tokens (the keys), C model width, D head size, V vocabulary.
+A slot is a token's place in the sequence. Masks follow slots; encodings follow position ids, which may be anything.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import posenc
+
+CHUNK = 512  # queries at a time under a bias or a window, which keeps memory linear in length
+
+
+@dataclass
+class GPTConfig:
+    vocab_size: int = 1024
+    block_size: int = 128  # the training length; not a limit
+    n_layer: int = 4
+    n_head: int = 4
+    n_embd: int = 128
+    posenc: str = "rope"
+    causal: bool = True
+    dropout: float = 0.0
+    bias: bool = False  # in linear layers and LayerNorms
+    n_kv_head: int = 0  # fewer than n_head is grouped-query attention; 0 means n_head
+    mlp: str = "relu2"  # or gelu, swiglu
+    mlp_width: int = 0  # 0 means 4 * n_embd
+    norm: str = "layernorm"  # or rmsnorm
+    norm_eps: float = 1e-5
+    qk_norm: bool = True
+    tie_embeddings: bool = False
+    window: int = 0  # each layer attends to this many latest keys; 0 means all
+    logn: bool = False  # past the training length, sharpen attention by ln(position + 1) / ln(block_size)
+
+    def __post_init__(self) -> None:
+        self.n_kv_head = self.n_kv_head or self.n_head
+        self.mlp_width = self.mlp_width or 4 * self.n_embd
+        if self.n_embd % self.n_head:
+            raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
+        if self.n_head % self.n_kv_head:
+            raise ValueError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}")
+        if self.mlp not in ("relu2", "gelu", "swiglu") or self.norm not in ("layernorm", "rmsnorm"):
+            raise ValueError(f"mlp is relu2, gelu or swiglu, and norm layernorm or rmsnorm: {self.mlp}, {self.norm}")
+
+    @property
+    def shape(self) -> "posenc.Shape":
+        return posenc.Shape(self.n_layer, self.n_head, self.n_embd, self.block_size, self.causal)
+
+
+@dataclass
+class Cache:
+    """What earlier tokens left behind. The model updates it in place."""
+
+    length: int = 0  # tokens seen
+    pos: Tensor | None = None  # (B or 1, S), of the tokens kept: under a window, only the latest
+    consecutive: bool = True
+    layers: dict[int, list[Tensor]] = field(default_factory=dict)  # keys, values and any state, each (B, H, S, *)
+
+    def extend(self, layer: int, new: list[Tensor], kept: int) -> list[Tensor]:
+        if layer in self.layers:
+            new = [torch.cat((old[:, :, old.size(2) - kept :], x), 2) for old, x in zip(self.layers[layer], new)]
+        self.layers[layer] = new
+        return new
+
+
+@dataclass
+class Context:
+    """What every layer of one forward pass shares."""
+
+    config: GPTConfig
+    encoding: posenc.Encoding
+    pos: Tensor  # (B or 1, S); the last T belong to the queries
+    consecutive: bool  # whether position ids rise by one from slot to slot
+    cache: Cache | None
+    flex: bool
+
+    def visible(self, n: Tensor) -> Tensor:
+        """Whether a query sees the key that lies n slots before it."""
+        seen = n >= 0 if self.config.causal else torch.ones_like(n, dtype=torch.bool)
+        return seen & (n.abs() < self.config.window) if self.config.window else seen
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float) -> Tensor:
+    """softmax(q.k / sqrt(D) + bias) v, by the fastest path that is right. The queries are the last T of S slots."""
+    T, S, encoding, causal = q.size(2), k.size(2), ctx.encoding, ctx.config.causal
+    window, biased = ctx.config.window or S, encoding.overrides("distance_bias")
+    general = encoding.general or (biased and not ctx.consecutive)
+    fused: dict[str, Any] = {"scale": encoding.shape.head_dim**-0.5, "enable_gqa": q.size(1) != k.size(1)}
+
+    # is_causal aligns its mask top-left, so it is right only when there is no past.
+    if not (general or biased) and window >= S and (T in (1, S) or not causal):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal and T > 1, **fused)
+
+    if general:
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if fused["enable_gqa"] else x for x in (k, v))
+    else:
+        # Bias and mask depend on distance alone, so one row holds them all: entry r + j is for key j and the r-th
+        # query from the end.
+        n = torch.arange(S - 1, -T, -1, device=q.device)
+        bias = encoding.distance_bias(n, layer)
+        row = torch.where(ctx.visible(n), 0.0 if bias is None else bias, -math.inf).expand(q.size(1), -1)
+        if ctx.flex and not dropout:
+            blocks = create_block_mask(lambda b, h, i, j: ctx.visible(S - T + i - j), None, None, T, S, q.device)
+            row = row.contiguous()
+            return flex_attention(q, k, v, lambda score, b, h, i, j: score + row[h, T - 1 - i + j], blocks, **fused)
+        row = row.type_as(q).contiguous()
+
+    chunks, step = [], min(CHUNK, max(16, 2**21 // S)) if general else CHUNK
+    for a in range(S - T, S, step):
+        b = min(a + step, S)  # the queries in slots a..b see the keys in slots lo..hi
+        lo, hi = max(0, a - window + 1), b if causal else min(S, b + window - 1)
+        qc, kc, vc = (
+            (q, k, v)
+            if T <= step and hi - lo == S
+            else (q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi])
+        )
+        if general:
+            q_pos, k_pos = ctx.pos[:, None, a:b, None], ctx.pos[:, None, None, lo:hi]
+            chunk = posenc.Chunk(qc.float(), kc.float(), q_pos, k_pos, None if state is None else state[:, :, lo:hi])
+            n = torch.arange(a, b, device=q.device)[:, None] - torch.arange(lo, hi, device=q.device)
+            with torch.autocast(q.device.type, enabled=False):
+                weights = encoding.score(chunk, layer).masked_fill(~ctx.visible(n), -math.inf).softmax(-1)
+            chunks.append(F.dropout(weights, dropout).type_as(v) @ vc)
+            continue
+        mask = row[None, :, S - b + lo : S - a + hi - 1].unfold(-1, hi - lo, 1)  # a view, with the queries reversed
+        if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask
+            chunks.append(F.scaled_dot_product_attention(qc.flip(2), kc, vc, mask, dropout, **fused).flip(2))
+        else:
+            chunks.append(F.scaled_dot_product_attention(qc, kc, vc, mask.flip(2).contiguous(), dropout, **fused))
+    return torch.cat(chunks, 2) if len(chunks) > 1 else chunks[0]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.n_embd // config.n_head
+        self.q = nn.Linear(config.n_embd, config.n_embd, config.bias)
+        self.k = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
+        self.v = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
+        self.out = nn.Linear(config.n_embd, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        B, T, C = x.shape
+        D, config, pos = self.head_dim, ctx.config, ctx.pos[:, -T:]
+        q, k, v = (project(x).view(B, T, -1, D) for project in (self.q, self.k, self.v))
+        if config.qk_norm:  # bounds the logits, which allows high learning rates
+            q, k = F.layer_norm(q, (D,)).type_as(v), F.layer_norm(k, (D,)).type_as(v)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
+        q, k = ctx.encoding.rotate(q, k, pos, self.layer)
+        if config.logn:
+            q = (q * ((pos + 1).log() / math.log(config.block_size)).clamp(min=1)[:, None, :, None]).type_as(v)
+        if k.size(-1) > D:  # the encoding widened q and k, and the fused kernels want v as wide
+            v = F.pad(v, (0, k.size(-1) - D))
+        state = ctx.encoding.state(x, self.layer)
+        if ctx.cache is not None:
+            k, v, *rest = ctx.cache.extend(self.layer, [k, v] if state is None else [k, v, state], ctx.pos.size(1) - T)
+            state = rest[0] if rest else None
+        y = attend(q, k, v, state, ctx, self.layer, config.dropout if self.training else 0.0)
+        return self.out((y[..., :D] if y.size(-1) > D else y).transpose(1, 2).reshape(B, T, C))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.kind = config.mlp
+        self.gate = nn.Linear(config.n_embd, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
+        self.up = nn.Linear(config.n_embd, config.mlp_width, config.bias)
+        self.out = nn.Linear(config.mlp_width, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.up(x)
+        if self.gate is not None:
+            return self.out(F.silu(self.gate(x)) * h)
+        return self.out(F.relu(h).square() if self.kind == "relu2" else F.gelu(h, approximate="tanh"))
+
+
+def make_norm(config: GPTConfig) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return nn.RMSNorm(config.n_embd, config.norm_eps)
+    return nn.LayerNorm(config.n_embd, config.norm_eps, bias=config.bias)
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.attn_norm, self.attn = make_norm(config), Attention(config, layer)
+        self.mlp_norm, self.mlp = make_norm(config), MLP(config)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x), ctx))
+        return x + self.drop(self.mlp(self.mlp_norm(x)))
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = nn.Embedding(config.vocab_size, config.n_embd)  # unit variance, the scale of a sinusoid
+        self.drop = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.norm = make_norm(config)
+        self.head = None if config.tie_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        for name, parameter in self.named_parameters():
+            if name.endswith((".out.weight", ".bias")):  # every block starts as the identity
+                nn.init.zeros_(parameter)
+        # Made last, so that one seed gives every encoding the same shared weights.
+        self.posenc = posenc.build(config.posenc, config.shape)
+        # Choices of kernel, which change no result and so stay out of the config.
+        self.flex = False  # flex_attention for distance biases and windows
+        self.pad_vocab_to = 1  # tensor cores want a multiple of 64
+
+    def new_cache(self) -> Cache:
+        if not self.config.causal:
+            raise ValueError("a cache needs causal=True: without the mask, new tokens change the earlier ones")
+        return Cache()
+
+    def context(self, idx: Tensor, pos: Tensor | None, cache: Cache | None) -> Context:
+        """Check the new tokens' positions, or choose them, and join them to those in the cache."""
+        T, past = idx.size(1), cache or Cache()
+        consecutive = past.consecutive and pos is None  # looking at given ids would stall a GPU
+        if pos is None:
+            pos = torch.arange(T, device=idx.device)[None]
+            pos = pos if past.pos is None else pos + past.pos[:, -1:] + 1
+        elif pos.shape not in ((T,), (1, T), idx.shape):
+            raise ValueError(f"pos must be (T,) or (B, T) for tokens {tuple(idx.shape)}, not {tuple(pos.shape)}")
+        pos = pos.reshape(-1, T)
+        if self.posenc.max_length < math.inf and (consecutive or not torch.compiler.is_compiling()):
+            length = past.length + T if consecutive else int(pos.max()) + 1
+            if length > self.posenc.max_length:
+                raise posenc.EncodingError(f"{self.posenc.name} has only {self.posenc.max_length} positions")
+        if past.pos is not None:
+            kept = past.pos[:, -self.config.window :]
+            rows = max(len(kept), len(pos))
+            pos = torch.cat((kept.expand(rows, -1), pos.expand(rows, -1)), 1)
+        if cache is not None:
+            cache.length, cache.pos, cache.consecutive = cache.length + T, pos, consecutive
+        return Context(self.config, self.posenc, pos, consecutive, cache, self.flex)
+
+    def hidden(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """Token ids (B, T) -> the last block's output (B, T, C). `pos` by default goes on from the cache."""
+        ctx = self.context(idx, pos, cache)
+        x = self.drop(self.posenc.embed(self.embed(idx), ctx.pos[:, -idx.size(1) :]))
+        for block in self.blocks:
+            x = block(x, ctx)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """(..., C) -> (..., V). Apart from `hidden`, so that callers can pay for only the logits that they need."""
+        weight, V = (self.head or self.embed).weight, self.config.vocab_size
+        if V % self.pad_vocab_to:  # the padding never leaves this function
+            return F.linear(self.norm(x), F.pad(weight, (0, 0, 0, -V % self.pad_vocab_to)))[..., :V]
+        return F.linear(self.norm(x), weight)
+
+    def forward(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """Token ids (B, T) and position ids (T,) or (B, T) -> logits (B, T, V)."""
+        return self.logits(self.hidden(idx, pos, cache))
+
+    def flops_per_token(self) -> int:
+        """Forward and backward, counted as in the PaLM paper and nanoGPT: 6 a matrix weight, plus attention."""
+        c = self.config
+        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + c.vocab_size * c.n_embd
+        return 6 * weights + 12 * c.n_layer * c.n_embd * c.block_size

@@ -1,0 +1,597 @@
+"""Positional encodings and RoPE scalings. Needs only torch, so it can be copied into any project.
+
+An encoding is a subclass of `Encoding` that overrides some of its hooks. It is named by one string, with its options:
+`build("rope:base=500000:layout=half", shape)`.
+
+Shapes: B batch, H heads, T queries, S keys, C model width, D head size.
+Formulas: query at i, key at j, distance n = i - j, training length L, frequencies w_m = base^(-2m/D).
+"""
+
+import difflib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args, get_type_hints
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Layout = Literal["interleaved", "half"]
+Scaling = Literal["none", "linear", "ntk", "yarn", "llama3"]
+
+
+class EncodingError(ValueError):
+    """An encoding was asked for something that it cannot do."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise EncodingError(message)
+
+
+# ---------------------------------------------------------------------------------------------------- formulas
+
+
+def rope_frequencies(
+    head_dim: int,
+    base: float = 10000.0,
+    scaling: str | None = None,
+    factor: float = 1.0,
+    train_length: int | None = None,
+) -> tuple[Tensor, float]:
+    """The (D/2,) frequencies for a context `factor` times the training length, and the gain on each of q and k.
+
+    linear (Chen et al. 2023) slows every pair. ntk raises the base, which leaves the fastest pair alone.
+    yarn (Peng et al. 2023) and llama3 (Dubey et al. 2024) slow only the pairs that turned few times in training.
+    """
+    d = head_dim
+    require(d > 0 and d % 2 == 0, f"channels come in pairs, so their number must be even, not {d}")
+    require(base > 1 and factor > 0, "base must be above 1, and factor above 0")
+    pair = torch.arange(d // 2, dtype=torch.float64)
+    w, gain = base ** (-2 * pair / d), 1.0
+    if scaling == "linear":
+        w = w / factor
+    elif scaling == "ntk":
+        w = w * factor ** (-2 * pair / max(d - 2, 1))  # the same as base * factor^(d / (d - 2))
+    elif scaling == "yarn" and train_length:
+        fast, slow = (d * math.log(train_length / (2 * math.pi * turns)) / (2 * math.log(base)) for turns in (32, 1))
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), d - 1)
+        w = torch.lerp(w, w / factor, ((pair - first) / max(last - first, 1e-3)).clamp(0, 1))
+        gain = 0.1 * math.log(max(factor, 1)) + 1
+    elif scaling == "llama3" and train_length:
+        turns = train_length * w / (2 * math.pi)
+        w = torch.lerp(w / factor, w, ((turns - 1) / 3).clamp(0, 1))
+    else:
+        require(
+            scaling in (None, "none"), f"scaling is linear, ntk, or yarn or llama3 with a train_length: {scaling!r}"
+        )
+    return w.float(), gain
+
+
+def join_pairs(a: Tensor, b: Tensor, layout: str) -> Tensor:
+    """Two (..., D/2) halves as (..., D): a0 b0 a1 b1 ..., or a0 a1 ... b0 b1 ...."""
+    require(layout in ("interleaved", "half"), f"layout is interleaved or half, not {layout!r}")
+    return torch.cat((a, b), -1) if layout == "half" else torch.stack((a, b), -1).flatten(-2)
+
+
+def sinusoidal(n: int, d: int, base: float = 10000.0, layout: str = "interleaved") -> Tensor:
+    """The (n, d) table of sin(p w_m) and cos(p w_m)."""
+    angles = torch.arange(n)[:, None] * rope_frequencies(d, base)[0]
+    return join_pairs(angles.sin(), angles.cos(), layout)
+
+
+def apply_rope(x: Tensor, angles: Tensor, layout: str = "interleaved") -> Tensor:
+    """Turn each pair of channels of x (..., T, D) by its angle (T, D/2)."""
+    cos, sin = angles.cos(), angles.sin()
+    if layout == "interleaved" and x.dtype == torch.float32 and x.is_cpu and not torch.compiler.is_compiling():
+        # As complex numbers this is one pass over x instead of seven. The compiler fuses the real form by itself.
+        aligned = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
+        pairs = torch.view_as_complex(
+            (x if aligned else x.clone(memory_format=torch.contiguous_format)).unflatten(-1, (-1, 2))
+        )
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).float()
+    a, b = x.chunk(2, -1) if layout == "half" else x.unflatten(-1, (-1, 2)).unbind(-1)
+    return join_pairs(a * cos - b * sin, a * sin + b * cos, layout).type_as(x)
+
+
+def alibi_slopes(n_head: int) -> Tensor:
+    """A geometric series for the largest power of two of heads, then slopes that fall between those."""
+    p = 2 ** int(math.log2(n_head))
+    exponents = [8 * h / p for h in range(1, p + 1)] + [4 * (2 * k - 1) / p for k in range(1, n_head - p + 1)]
+    return torch.tensor([2.0**-e for e in exponents])
+
+
+def t5_bucket(distance: Tensor, n_buckets: int = 32, max_distance: int = 128, causal: bool = True) -> Tensor:
+    """Buckets of distance = query - key: half of them exact, half logarithmic up to max_distance."""
+    n_buckets = n_buckets if causal else n_buckets // 2  # without a mask, later keys get the upper half
+    n = distance.clamp(min=0) if causal else distance.abs()
+    exact = n_buckets // 2
+    share = (n.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact)
+    bucket = torch.where(n < exact, n, exact + (share * (n_buckets - exact)).long()).clamp(max=n_buckets - 1)
+    return bucket if causal else bucket + n_buckets * (distance < 0)
+
+
+# ---------------------------------------------------------------------------------------------------- the interface
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an encoding knows of its model."""
+
+    n_layer: int
+    n_head: int
+    n_embd: int
+    block_size: int
+    causal: bool = True
+
+    @property
+    def head_dim(self) -> int:
+        return self.n_embd // self.n_head
+
+
+@dataclass
+class Chunk:
+    """Some queries, and the keys that they may see. Under a causal mask the queries are the last T of the keys."""
+
+    q: Tensor  # (B, H, T, D), float32
+    k: Tensor  # (B, H, S, D), float32
+    q_pos: Tensor  # (B or 1, 1, T, 1)
+    k_pos: Tensor  # (B or 1, 1, 1, S)
+    state: Tensor | None = None  # (B, H, S, any), from the `state` hook
+
+    @property
+    def distance(self) -> Tensor:
+        return self.q_pos - self.k_pos
+
+    def dot(self, q: Tensor, k: Tensor) -> Tensor:
+        return (q * q.size(-1) ** -0.5) @ k.mT
+
+
+class Constant(nn.Module):
+    """A float32 tensor that follows the model's device but, being kept as integer bits, never its dtype."""
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.bits = nn.Buffer(value.float().view(torch.int32), persistent=False)
+
+    def forward(self) -> Tensor:
+        return self.bits.view(torch.float32)
+
+
+class Encoding(nn.Module):
+    """No encoding. Under a causal mask, two or more layers still infer order (Haviv et al. 2022); one does not.
+
+    Subclasses declare options as annotated class attributes, make their parameters in `setup`, and override hooks.
+    Hooks are pure, and `pos` is (B or 1, T).
+    """
+
+    name = "none"
+    relative = False  # True where only differences of positions matter
+    causal_only = False
+    lr_scale = 1.0  # the rate of its parameters, as a multiple of the token embeddings'
+    max_length = math.inf  # positions from here on are undefined
+
+    def __init__(self, shape: Shape, **options: Any) -> None:
+        super().__init__()
+        require(shape.causal or not self.causal_only, f"{self.name} exists only in causal form")
+        self.shape = shape
+        for key, value in options.items():
+            setattr(self, key, self.read_option(key, value))
+        # Attention takes the slower general path only for an encoding that needs it.
+        self.general = self.overrides("bias") or self.overrides("score")
+        self.setup()
+        if hasattr(self, "layout"):  # a key in the state dict, so that weights never load under the other layout
+            self.register_buffer(f"layout_{self.layout}", torch.ones((), dtype=torch.uint8))
+
+    def setup(self) -> None:
+        """Check the options, resolve those that depend on `self.shape`, and make the parameters."""
+
+    def embed(self, x: Tensor, pos: Tensor) -> Tensor:
+        """Once, on the token embeddings (B, T, C), which start with unit variance."""
+        return x
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """On the new tokens' queries and keys (B, H, T, D), before the cache."""
+        return q, k
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor | None:
+        """An (H, N) bias for the integer distances n (N,), which may be negative. This is the fast path."""
+        return None
+
+    def state(self, x: Tensor, layer: int) -> Tensor | None:
+        """Per-token state (B, H, T, any) from the layer's input (B, T, C), cached and passed to `bias`."""
+        return None
+
+    def bias(self, c: Chunk, layer: int) -> Tensor | None:
+        """Any bias that broadcasts to (B, H, T, S)."""
+        bias = self.distance_bias(c.distance.flatten(), layer)
+        return None if bias is None else bias.unflatten(1, c.distance[:, 0].shape).transpose(0, 1)
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        """The (B, H, T, S) logits before the mask, for an encoding that reads or replaces q.k itself."""
+        logits, bias = (c.q * self.shape.head_dim**-0.5) @ c.k.mT, self.bias(c, layer)
+        return logits if bias is None else logits + bias
+
+    @classmethod
+    def overrides(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Encoding, hook)
+
+    @classmethod
+    def option_types(cls) -> dict[str, Any]:
+        inherited = get_type_hints(Encoding)
+        return {key: kind for key, kind in get_type_hints(cls).items() if key not in inherited and hasattr(cls, key)}
+
+    @classmethod
+    def read_option(cls, key: str, text: object) -> Any:
+        kinds = cls.option_types()
+        require(key in kinds, f"{cls.name} has no option {key!r}. It has: {', '.join(kinds) or 'none'}")
+        kind = kinds[key]
+        if kind in (int, float):
+            try:
+                if 0 <= kind(text) < math.inf:
+                    return kind(text)
+            except ValueError:
+                pass
+            raise EncodingError(f"{cls.name}:{key} takes a finite {kind.__name__} of at least 0, not {text!r}")
+        word = str(text).lower() if kind is bool else str(text)
+        choices = ("true", "false") if kind is bool else get_args(kind)
+        require(not choices or word in choices, f"{cls.name}:{key} is one of {', '.join(choices)}, not {text!r}")
+        return word == "true" if kind is bool else word
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.option_types()}
+
+    @property
+    def spec(self) -> str:
+        """The string that builds this encoding again, with every option resolved."""
+        return join_spec(self.name, self.options)
+
+
+ENCODINGS: dict[str, type[Encoding]] = {"none": Encoding}
+E = TypeVar("E", bound=Encoding)
+
+
+def register(name: str) -> Callable[[type[E]], type[E]]:
+    def add(cls: type[E]) -> type[E]:
+        cls.name, ENCODINGS[name] = name, cls
+        return cls
+
+    return add
+
+
+def split_spec(spec: str) -> tuple[str, dict[str, str]]:
+    """'rope:base=500' -> ('rope', {'base': '500'})."""
+    name, *parts = spec.split(":")
+    require(all("=" in part for part in parts), f"write options as {name}:key=value, not {spec!r}")
+    return name, dict(part.split("=", 1) for part in parts)
+
+
+def join_spec(name: str, options: dict[str, Any]) -> str:
+    return ":".join([name, *(f"{key}={value}" for key, value in options.items())])
+
+
+def build(spec: str, shape: Shape) -> Encoding:
+    name, options = split_spec(spec)
+    hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name.lower(), ENCODINGS, 1))
+    require(name in ENCODINGS, f"unknown encoding {name!r}.{hint} There are: {', '.join(ENCODINGS)}")
+    return ENCODINGS[name](shape, **options)
+
+
+# ---------------------------------------------------------------------------------------------------- added to tokens
+
+
+class Scalable(Encoding):
+    """An encoding that can be stretched over `factor` times its training length."""
+
+    scaling: Scaling = "none"
+    factor: float = 1.0
+
+    def check_scaling(self, *allowed: str) -> None:
+        require(self.scaling in ("none", *allowed), f"{self.scaling} scaling does not apply to {self.name}")
+        require(self.factor > 0, "factor must be above 0")
+        require(self.scaling != "none" or self.factor == 1, f"factor needs a scaling, as in {self.name}:scaling=linear")
+
+
+@register("sinusoidal")
+class Sinusoidal(Scalable):
+    """Add sin(p w_m) and cos(p w_m), over the model's width (Vaswani et al. 2017)."""
+
+    base: float = 10000.0
+    layout: Layout = "interleaved"
+
+    def setup(self) -> None:
+        self.check_scaling("linear")
+        require(self.shape.n_embd % 2 == 0, f"sinusoidal needs an even n_embd, not {self.shape.n_embd}")
+        self.w = Constant(rope_frequencies(self.shape.n_embd, self.base, self.scaling, self.factor)[0])
+
+    def embed(self, x: Tensor, pos: Tensor) -> Tensor:
+        angles = pos[..., None] * self.w()
+        return x + join_pairs(angles.sin(), angles.cos(), self.layout).type_as(x)
+
+
+@register("learned")
+class Learned(Scalable):
+    """Add a trained row per position (Gehring et al. 2017; GPT-2). Undefined past its table.
+
+    Linear scaling reads position / factor between two rows, and the last row for what lies beyond it.
+    """
+
+    size: int = 0  # rows; never fewer than block_size needs
+
+    def setup(self) -> None:
+        self.check_scaling("linear")
+        self.size = max(self.size, math.ceil(self.shape.block_size / max(self.factor, 1)))
+        self.max_length = round(self.size * self.factor)
+        self.table = nn.Parameter(torch.randn(self.size, self.shape.n_embd))
+
+    def embed(self, x: Tensor, pos: Tensor) -> Tensor:
+        if self.factor == 1:
+            return x + F.embedding(pos, self.table)
+        at = (pos.float() / self.factor).clamp(max=self.size - 1)
+        below, above = F.embedding(at.long(), self.table), F.embedding(at.ceil().long(), self.table)
+        return x + torch.lerp(below, above, at.frac()[..., None].type_as(below))
+
+
+# ---------------------------------------------------------------------------------------------------- rotations
+
+
+@register("rope")
+class Rope(Scalable):
+    """Turn pair m of q and of k by position * w_m, so that q.k depends on n alone (Su et al. 2021).
+
+    Pairs are adjacent channels (interleaved, as in GPT-J) or D/2 apart (half, as in Llama).
+    """
+
+    relative = True
+    base: float = 10000.0
+    layout: Layout = "interleaved"
+    partial: float = 1.0  # turn this share of the channels, with frequencies spread over those alone (GPT-NeoX)
+    p: float = 1.0  # p-RoPE: keep this share of the frequencies, the fastest, and zero the rest (Barbero et al. 2024)
+    skip_every: int = 0  # every n-th layer gets no encoding (Yang et al. 2025)
+    rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023)
+    train_length: int = 0  # the L of yarn and llama3; block_size by default
+
+    def setup(self) -> None:
+        self.check_scaling("linear", "ntk", "yarn", "llama3")
+        require(0 < self.partial <= 1 and 0 < self.p <= 1, "rope's partial and p are above 0 and at most 1")
+        self.width = int(self.shape.head_dim * self.partial)
+        even = self.width > 0 and self.width % 2 == 0
+        require(even, f"rope turns pairs, so its share of the head size n_embd / n_head must be even, not {self.width}")
+        self.train_length = self.train_length or self.shape.block_size
+        w, self.gain = rope_frequencies(self.width, self.base, self.scaling, self.factor, self.train_length)
+        w[int(self.p * self.width // 2) :] = 0
+        self.w = Constant(w)
+        self.general = self.rerope > 0  # the turn then depends on the pair, so the cache holds raw keys
+
+    def skips(self, layer: int) -> bool:
+        return self.skip_every > 0 and (layer + 1) % self.skip_every == 0
+
+    def turn(self, x: Tensor, pos: Tensor) -> Tensor:
+        whole = self.width == x.size(-1)
+        turned = apply_rope(x if whole else x[..., : self.width], pos * self.w(), self.layout)
+        turned = turned if self.gain == 1 else turned * self.gain
+        return turned if whole else torch.cat((turned, x[..., self.width :]), -1)
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if self.rerope or self.skips(layer):
+            return q, k
+        return self.turn(q, pos[:, None, :, None]), self.turn(k, pos[:, None, :, None])
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        if not self.rerope or self.skips(layer):
+            return super().score(c, layer)
+        logits = c.dot(self.turn(c.q, c.q_pos), self.turn(c.k, c.k_pos.mT))
+        k = self.turn(c.k, torch.zeros_like(c.k_pos.mT))
+        for sign in (1,) if self.shape.causal else (1, -1):
+            far = c.dot(self.turn(c.q, torch.full_like(c.q_pos, sign * self.rerope)), k)
+            logits = torch.where(sign * c.distance > self.rerope, far, logits)
+        return logits
+
+
+@register("xpos")
+class XPos(Encoding):
+    """RoPE whose pair m also decays as z_m^(n / scale), with z_m = (2m/D + 0.4) / 1.4 (Sun et al. 2022).
+
+    The decay is split over q and k around the middle of each chunk, not position 0, so that it cannot overflow.
+    """
+
+    relative = causal_only = True
+    base: float = 10000.0
+    scale: float = 512.0
+
+    def setup(self) -> None:
+        d = self.shape.head_dim
+        require(d % 2 == 0, f"xpos turns pairs, so the head size n_embd / n_head must be even, not {d}")
+        require(self.scale > 0, "xpos:scale must be above 0")
+        self.w = Constant(rope_frequencies(d, self.base)[0])
+        self.rate = Constant(((torch.arange(0, d, 2) / d + 0.4) / 1.4).log().repeat_interleave(2) / self.scale)
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        angles = pos[:, None, :, None] * self.w()
+        return apply_rope(q, angles), apply_rope(k, angles)
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        middle = (c.q_pos[:, :, :1] + c.q_pos[:, :, -1:]) // 2
+        return c.dot(c.q * ((c.q_pos - middle) * self.rate()).exp(), c.k * ((middle - c.k_pos.mT) * self.rate()).exp())
+
+
+@register("pope")
+class Pope(Encoding):
+    """Content sets the magnitudes and position alone the phases (Gopalakrishnan et al. 2025).
+
+    q.k = sum over channels c of softplus(q_c) softplus(k_c) cos(-n base^(-c/D) + delta_c), with delta trained.
+    The paper clamps delta to [-2 pi, 0]. Here it is free: that spans the same angles, and cannot stick at a bound.
+    """
+
+    relative = True
+    lr_scale = 0.3
+    base: float = 10000.0
+
+    def setup(self) -> None:
+        self.w = Constant(rope_frequencies(2 * self.shape.head_dim, self.base)[0])
+        self.delta = nn.Parameter(torch.zeros(self.shape.n_layer, self.shape.n_head, 1, self.shape.head_dim))
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        def polar(x: Tensor, angles: Tensor) -> Tensor:  # (..., D) -> (..., 2D)
+            size = F.softplus(x)
+            return torch.cat((size * angles.cos(), size * angles.sin()), -1).type_as(x)
+
+        angles = pos[:, None, :, None] * self.w()
+        return polar(q, angles - self.delta[layer]), polar(k, angles)
+
+
+# ---------------------------------------------------------------------------------------------------- distance biases
+
+
+@register("alibi")
+class Alibi(Encoding):
+    """Subtract slope_h * |n|, with a fixed slope per head (Press et al. 2022)."""
+
+    relative = True
+
+    def setup(self) -> None:
+        self.slopes = Constant(alibi_slopes(self.shape.n_head))
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor:
+        return self.slopes()[:, None] * -n.abs()
+
+
+@register("t5")
+class T5(Encoding):
+    """Add a trained scalar per head and bucket of n, shared by all layers (Raffel et al. 2020).
+
+    T5 has 32 buckets up to distance 128. A short L would never train the last ones, so by default both shrink to fit.
+    """
+
+    relative = True
+    n_buckets: int = 0
+    max_distance: int = 0
+
+    def setup(self) -> None:
+        self.n_buckets = self.n_buckets or min(32, max(4, self.shape.block_size // 8 * 4))
+        self.max_distance = self.max_distance or max(min(128, self.shape.block_size), self.n_buckets // 2 + 1)
+        require(4 <= self.n_buckets < 2 * self.max_distance, "t5 needs 4 <= n_buckets < 2 * max_distance")
+        self.table = nn.Parameter(torch.zeros(self.n_buckets, self.shape.n_head))
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor:
+        return F.embedding(t5_bucket(n, self.n_buckets, self.max_distance, self.shape.causal), self.table).T
+
+
+@register("kerple")
+class Kerple(Encoding):
+    """Subtract r1 ln(1 + r2 |n|), trained per layer and head (Chi et al. 2022).
+
+    r1 and r2 are stored as logarithms, where the paper clamps them, and start at 2 and at ALiBi's slopes.
+    """
+
+    relative = True
+    lr_scale = 0.3
+
+    def setup(self) -> None:
+        self.log_r1 = nn.Parameter(torch.full((self.shape.n_layer, self.shape.n_head), math.log(2)))
+        self.log_r2 = nn.Parameter(alibi_slopes(self.shape.n_head).log().repeat(self.shape.n_layer, 1))
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor:
+        r1, r2 = self.log_r1[layer, :, None].float().exp(), self.log_r2[layer, :, None].float().exp()
+        return -r1 * (r2 * n.abs()).log1p()
+
+
+# ---------------------------------------------------------------------------------------------------- general biases
+
+
+@register("shaw")
+class Shaw(Encoding):
+    """Add q_i . a[clip(j - i, -K, K)] / sqrt(D), with a table per layer (Shaw et al. 2018).
+
+    This is the paper's key term, without its value term.
+    """
+
+    relative = True
+    clip: int = 0  # K; by default the paper's 16, or less where L would not train it
+
+    def setup(self) -> None:
+        self.clip = self.clip or min(16, self.shape.block_size - 1)
+        self.ahead = 0 if self.shape.causal else self.clip
+        self.table = nn.Parameter(torch.zeros(self.shape.n_layer, self.clip + 1 + self.ahead, self.shape.head_dim))
+
+    def bias(self, c: Chunk, layer: int) -> Tensor:
+        row = (-c.distance).clamp(-self.clip, self.ahead) + self.clip
+        return c.dot(c.q, self.table[layer].float()).gather(-1, row.expand(*c.q.shape[:3], -1))
+
+
+@register("fire")
+class Fire(Encoding):
+    """Add MLP(ln(1 + c |n|) / ln(1 + c max(i, threshold))), all trained per layer (Li et al. 2024).
+
+    Dividing by the query's position keeps the MLP's input in [0, 1] at any length. The paper starts the threshold at
+    512 for an L of 2048, so here it starts at L / 4. The MLP has one hidden layer.
+    """
+
+    lr_scale = 0.3
+    width: int = 32
+
+    def setup(self) -> None:
+        require(self.width > 0, "fire:width must be at least 1")
+        layers = self.shape.n_layer
+        self.log_c = nn.Parameter(torch.full((layers,), math.log(0.1)))
+        self.log_threshold = nn.Parameter(torch.full((layers,), math.log(self.shape.block_size / 4)))
+        self.w_in = nn.Parameter(torch.rand(layers, self.width) * 2 - 1)
+        self.b_in = nn.Parameter(torch.rand(layers, self.width) * 2 - 1)
+        self.w_out = nn.Parameter(torch.randn(layers, self.width, self.shape.n_head) * 0.1)
+
+    def bias(self, c: Chunk, layer: int) -> Tensor:
+        rate, threshold = self.log_c[layer].float().exp(), self.log_threshold[layer].float().exp()
+        x = (rate * c.distance.abs()).log1p() / (rate * c.q_pos.float().maximum(threshold)).log1p()
+        hidden = torch.addcmul(self.b_in[layer], x[:, 0, :, :, None], self.w_in[layer]).relu_()  # (B, T, S, width)
+        return (hidden @ self.w_out[layer].float()).permute(0, 3, 1, 2)
+
+
+@register("cope")
+class Cope(Encoding):
+    """Count only the tokens that the query cares about (Golovneva et al. 2024). Position ids play no part.
+
+    p_ij = sum of sigmoid(logit_it) for t = j..i, capped; add q_i . e[p_ij], interpolated between two rows of e.
+    """
+
+    causal_only = True
+    lr_scale = 0.2  # the term is not divided by sqrt(D)
+    size: int = 0  # rows of e; by default the paper's 64, or L / 2 where that is less
+
+    def setup(self) -> None:
+        self.size = self.size or max(2, min(64, self.shape.block_size // 2))
+        self.table = nn.Parameter(torch.zeros(self.shape.n_layer, self.size, self.shape.head_dim))
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        logits = c.dot(c.q, c.k)
+        gates = logits.sigmoid().tril(c.k.size(2) - c.q.size(2))
+        p = gates.flip(-1).cumsum(-1).flip(-1).clamp(max=self.size - 1)
+        by_row = c.q @ self.table[layer].float().T  # (B, H, T, size)
+        row = p.detach().nan_to_num().long()  # a diverged run must end in a NaN loss, not an index error
+        below, above = by_row.gather(-1, row), by_row.gather(-1, (row + 1).clamp(max=self.size - 1))
+        return logits + torch.lerp(below, above, p - row)
+
+
+@register("fox")
+class Fox(Encoding):
+    """A forget gate f_t = sigmoid(w . x_t + c) per head; add the sum of ln f_t for t = j+1..i (Lin et al. 2025).
+
+    Position ids play no part. A constant gate is ALiBi, and that is how the gates start here.
+    """
+
+    causal_only = True
+    lr_scale = 0.05  # w sums over the model's width
+
+    def setup(self) -> None:
+        self.w = nn.Parameter(torch.zeros(self.shape.n_layer, self.shape.n_head, self.shape.n_embd))
+        self.c = nn.Parameter((-alibi_slopes(self.shape.n_head).expm1().log()).repeat(self.shape.n_layer, 1))
+
+    def state(self, x: Tensor, layer: int) -> Tensor:
+        return F.logsigmoid(F.linear(x, self.w[layer]).float() + self.c[layer]).mT[..., None]
+
+    def bias(self, c: Chunk, layer: int) -> Tensor:
+        assert c.state is not None
+        log_f = c.state[..., 0]
+        after = log_f.flip(-1).cumsum(-1).flip(-1) - log_f  # summed from the end, so that near keys stay precise
+        return after[:, :, None, :] - after[:, :, -c.q.size(2) :, None]
