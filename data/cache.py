@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,7 +41,7 @@ def content_digest(files: list[Path]) -> str:
     settled = all(time.time() - max(s.st_mtime, s.st_ctime) > 2 for s in stats)
     result = digest([file_digest(path) for path in files])
     if settled:
-        with locked(memo.parent), writing(memo) as file:
+        with suppress(OSError), locked(memo.parent), writing(memo) as file:  # a read-only cache still serves
             file.write(result.encode())
     return result
 

@@ -78,7 +78,9 @@ def _parquet(path: Path, text_key: str) -> Iterator[str | None]:
                 raise DataError(
                     f"{path}: no column {text_key!r} (it has {', '.join(names)}). Choose one with --text_key"
                 )
-            for batch in file.iter_batches(batch_size=64, columns=[text_key], use_threads=False):
+            size = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+            rows = min(256, 1 + (file.metadata.num_rows << 20) // (size + 1))  # about 1 MB, for books as for tweets
+            for batch in file.iter_batches(batch_size=rows, columns=[text_key], use_threads=False):
                 for text in batch.column(0).to_pylist():
                     if not isinstance(text, str | None):
                         raise DataError(f"{path}: column {text_key!r} is not strings. Choose another with --text_key")

@@ -4,11 +4,9 @@ Sources are parsed once. After that, splitting, sampling and encoding deal only 
 """
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
-
-from tqdm import tqdm
 
 from data.documents import read_documents
 from data.errors import DataError, NotText, notice
@@ -28,13 +26,15 @@ class Spool:
         self.starts: list[int] = []  # where the split may cut
 
     def add_files(self, files: list[Path], text_key: str, text_encoding: str) -> None:
+        from tqdm import tqdm
+
         skipped: list[NotText] = []
         with tqdm(desc="reading", unit="B", unit_scale=True, delay=1, leave=False, disable=None) as bar:
             for path in files:
                 before = self.size, self.documents, len(self.starts)
                 try:
                     for blocks in read_documents(path, text_key, text_encoding):
-                        self._add(blocks, bar)
+                        self._add(blocks, bar.update)
                 except NotText as error:
                     skipped.append(error)
                     self.size, self.documents, kept = before
@@ -48,12 +48,12 @@ class Spool:
             what = f"{files[0]} is" if len(files) == 1 else f"{files[0]} and the {len(files) - 1} after it are"
             raise DataError(f"{what} empty: found 0 tokens. Point --data at some text")
 
-    def _add(self, blocks: Iterable[str], bar: "tqdm[object]") -> None:
+    def _add(self, blocks: Iterable[str], progress: Callable[[int], object]) -> None:
         end, blank = self.size + self.file.write(b"\xff"), True
         for block in blocks:
             blank = blank and not block.strip()
             end += (written := self.file.write(utf8(block)))
-            bar.update(written)
+            progress(written)
         if blank:
             self.file.seek(self.size)
             return
@@ -112,7 +112,7 @@ class Spool:
         return [] if held_out else train, val
 
     def _cut(self, start: int, end: int, fraction: float | None, tail: float) -> int:
-        """The offset after `fraction` of a document's characters, as nanoGPT counts, or else `tail` bytes from its end."""
+        """The offset after `fraction` of the characters, as nanoGPT counts, or else `tail` bytes from the end."""
         if fraction is None:
             cut = max(start + 1, end - int(tail) - 1)
             ahead = next(self._bytes(cut, end))

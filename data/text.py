@@ -7,13 +7,19 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from data.errors import DataError, NotText
 
 BLOCK = 1 << 20
 COMPRESSED = (".gz", ".xz", ".bz2")
+OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {  # by how the file starts, as its name may be wrong
+    rb"\x1f\x8b": gzip.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"BZh\d(1AY&SY|\x17rE8P\x90)": bz2.open,
+}
 # UTF-32 first: its little-endian BOM starts with UTF-16's.
 BOMS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
 CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # leaves out tabs, line ends, Ctrl-Z and terminal escapes
@@ -22,13 +28,7 @@ CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # leaves out tabs, line e
 def read_bytes(path: Path) -> Iterator[bytes]:
     with path.open("rb") as raw:
         magic = raw.peek(10)
-        file: io.BufferedIOBase = raw
-        if magic.startswith(b"\x1f\x8b"):
-            file = gzip.GzipFile(fileobj=raw)
-        elif magic.startswith(b"\xfd7zXZ\0"):
-            file = lzma.LZMAFile(raw)
-        elif re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):
-            file = bz2.BZ2File(raw)
+        file = next((opener(raw) for start, opener in OPENERS.items() if re.match(start, magic)), raw)
         try:
             while block := file.read(BLOCK):
                 yield block
@@ -79,8 +79,8 @@ def read_text(path: Path, text_encoding: str = "auto") -> Iterator[str]:
         except UnicodeDecodeError as error:
             line += newlines.decode(error.object[: error.start].decode(encoding, "replace"), final=True).count("\n")
             raise DataError(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not valid {encoding}. Save the file as "
-                "UTF-8, or name its encoding: --text_encoding=cp1252 for Western Windows text, for example"
+                f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not valid {encoding}. Save the file "
+                "as UTF-8, or name its encoding: --text_encoding=cp1252 for Western Windows text, for example"
             ) from None
         except UnicodeError as error:
             raise DataError(f"{path} is not {encoding} ({error}): name another --text_encoding") from None
