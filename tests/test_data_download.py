@@ -1,0 +1,141 @@
+"""Downloads, from a server on the loopback interface."""
+
+import gzip
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from data.errors import DataError
+from data.prepare import prepare
+
+TEXT = "Ein Café, bitte.\n" * 500
+COMMIT = "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves `server.files`, after acting out `server.faults`, one a request."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append(path)
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        if fault == "stall":
+            self.rfile.read(1)  # until the client hangs up
+            return
+        body = self.server.files.get(path, b"")
+        self.send_response(fault if isinstance(fault, int) else 200 if body else 404)
+        if fault == "gzip":
+            body = gzip.compress(body)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Type", "text/html" if fault == "page" else "application/octet-stream")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANOPOS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("data.download.WAITS", (0, 0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.faults, server.requests = {"/a b.txt": TEXT.encode()}, [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def text_at(url):
+    corpus = prepare(url, "byte", held_out=True)
+    return corpus.tokenizer.decode(corpus.val.tokens)
+
+
+def test_a_file_is_fetched_once_and_read_by_its_ending(server):
+    server.files["/a.jsonl.gz"] = gzip.compress(json.dumps({"text": TEXT}).encode())
+    url = f"{server.url}/a.jsonl.gz?download=1"
+    assert text_at(url) == text_at(url) == TEXT and len(server.requests) == 1
+
+
+def test_retries(server, monkeypatch):
+    monkeypatch.setattr("data.download.TIMEOUT", 1.0)
+    server.faults += [503, "cut", "stall", "gzip"]
+    assert text_at(f"{server.url}/a%20b.txt") == TEXT and len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    "faults, cause",
+    [(["cut"] * 4, "cannot download"), ([500] * 4, "status 500"), ([404], "status 404"), (["page"], "web page")],
+)
+def test_a_failure_leaves_nothing_behind(server, tmp_path, faults, cause):
+    server.faults += faults
+    with pytest.raises(DataError, match=cause):
+        text_at(f"{server.url}/a%20b.txt")
+    assert len(server.requests) == len(faults) and not list(tmp_path.rglob("a_b*"))
+    assert text_at(f"{server.url}/a%20b.txt") == TEXT
+
+
+def test_a_pinned_checksum(server):
+    url = f"{server.url}/a%20b.txt#sha256={hashlib.sha256(TEXT.encode()).hexdigest()}"
+    server.files["/a b.txt"] = b"something else"
+    with pytest.raises(DataError, match="checksum"):
+        text_at(url)
+    server.files["/a b.txt"] = TEXT.encode()
+    assert text_at(url) == TEXT
+
+
+def test_hub_data_sets(server, tmp_path):
+    repo = "datasets/HuggingFaceFW/fineweb-edu"
+    tree = []
+    for name, text in {"000_00000.parquet": "first ", "001_00000.parquet": "second "}.items():
+        pq.write_table(pa.table({"text": [text] * 50}), tmp_path / name)
+        server.files[f"/{repo}/resolve/{COMMIT}/sample/10BT/{name}"] = raw = (tmp_path / name).read_bytes()
+        tree.append({"type": "file", "path": f"sample/10BT/{name}", "size": len(raw), "oid": "0" * 40})
+    server.files[f"/api/{repo}"] = json.dumps({"id": repo, "sha": COMMIT}).encode()
+    server.files[f"/api/{repo}/tree/{COMMIT}/sample/10BT"] = json.dumps(tree).encode()
+
+    # The Hub client reads its settings on import, so it gets a process of its own.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def run(data, tokenizer="byte"):
+        command = [sys.executable, "-m", "data.prepare", f"--data={data}", f"--tokenizer={tokenizer}"]
+        return subprocess.run(command, cwd=Path(__file__).parent.parent, env=env, capture_output=True, text=True)
+
+    def tokens(data):
+        result = run(data)
+        assert result.returncode == 0, result.stderr
+        return sum(json.loads(result.stdout)[f"{split}_tokens"] for split in ("train", "val"))
+
+    server.faults.append(503)
+    assert tokens("fineweb-edu") == 50 * 7
+    assert tokens(f"hf://{repo}/sample/10BT/*.parquet") == 50 * 7 + 50 * 8
+    missing = run("hf://datasets/nobody/nothing/a.txt")
+    assert missing.returncode == 2 and "cannot download hf://datasets/nobody/nothing" in missing.stderr
+    server.requests.clear()
+    assert tokens("fineweb-edu") == 50 * 7 and not server.requests
+    no_vocabulary = run("fineweb-edu", "gpt2")
+    assert no_vocabulary.returncode == 2 and "--tokenizer=bpe" in no_vocabulary.stderr
+
+
+def test_a_hub_address_without_files():
+    with pytest.raises(DataError, match="OWNER/NAME/PATH"):
+        prepare("hf://datasets/owner/name")
