@@ -1,0 +1,2 @@
+# A fixed penalty, linear in distance.
+posenc = "alibi"

@@ -1,0 +1,2 @@
+# Positions counted by gates on the attention logits.
+posenc = "cope"

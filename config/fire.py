@@ -1,0 +1,2 @@
+# A bias from a small MLP of the normalised distance.
+posenc = "fire"

@@ -1,0 +1,2 @@
+# A forget gate per head.
+posenc = "fox"

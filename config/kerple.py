@@ -1,0 +1,2 @@
+# A trained penalty, logarithmic in distance.
+posenc = "kerple"

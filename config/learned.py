@@ -1,0 +1,2 @@
+# A trained row per position, as in GPT-2.
+posenc = "learned"

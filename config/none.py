@@ -1,0 +1,2 @@
+# No encoding: order comes from the causal mask alone.
+posenc = "none"

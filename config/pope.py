@@ -1,0 +1,2 @@
+# Magnitudes from content, phases from position.
+posenc = "pope"

@@ -1,0 +1,2 @@
+# A trained vector per clipped distance, scored against the query.
+posenc = "shaw"

@@ -1,0 +1,2 @@
+# Fixed sines and cosines, added to the tokens. Also: sinusoidal:layout=half
+posenc = "sinusoidal"

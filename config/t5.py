@@ -1,0 +1,2 @@
+# A trained bias per bucket of distance.
+posenc = "t5"

@@ -1,0 +1,2 @@
+# RoPE that decays with distance.
+posenc = "xpos"

@@ -1,0 +1,95 @@
+"""Checkpoints: finding, saving and opening them. Opening one never runs code from it."""
+
+import pickle
+import zipfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data.tokenizer import Tokenizer, from_state
+from lab.cli import UserError, command, say
+from lab.files import replacing
+from model import GPT, GPTConfig
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+
+
+def pack(model: GPT, tokenizer: Tokenizer, **rest: Any) -> Checkpoint:
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model.state_dict(),
+        "model_config": asdict(replace(model.config, posenc=model.posenc.spec)),
+        "tokenizer": tokenizer.state(),
+        **rest,
+    }
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # how torch reports a write that failed
+            raise OSError("the disk is full, or refuses a file this large") from error
+
+
+def find(run: str | Path | None) -> str:
+    """RUN as given, or else the latest run under out/."""
+    if run:
+        return str(run)
+    found = list(Path("out").glob("*/ckpt.pt"))
+    if not found:
+        raise UserError(f"there is no run under out/. Name one, or train one: {command('train', 'rope')}")
+    latest = max(found, key=lambda path: path.stat().st_mtime).parent
+    say(f"using the latest run, {latest}")
+    return str(latest)
+
+
+def is_pretrained(run: str | Path) -> bool:
+    return str(run).startswith("hf:") or (not Path(run, "ckpt.pt").exists() and any(Path(run).glob("*.safetensors")))
+
+
+def load(run: str | Path) -> Checkpoint:
+    """The checkpoint of a run folder, a file, `hf:owner/name` or a folder of a Hugging Face model, on the CPU."""
+    if is_pretrained(run):
+        from lab.pretrained import load_pretrained
+
+        return pack(*load_pretrained(str(run).removeprefix("hf:")), iter=0)
+    path = Path(run, "ckpt.pt") if Path(run).is_dir() else Path(run)
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}. Give a run folder, a ckpt.pt or hf:owner/name.")
+    with open(path, "rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise UserError(f"{path} is not a nanopos checkpoint.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except zipfile.BadZipFile:
+        raise UserError(f"{path} is truncated or damaged. Copy it again from where it was trained.") from None
+    except (pickle.UnpicklingError, RuntimeError):
+        raise UserError(f"{path} is not a nanopos checkpoint: it holds more than tensors and plain values.") from None
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}. Upgrade nanopos.")
+    if version != FORMAT_VERSION or not {"model", "model_config", "tokenizer"} <= checkpoint.keys():
+        raise UserError(f"{path} is not a nanopos checkpoint: another program wrote it.")
+    return checkpoint
+
+
+def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
+    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random numbers
+        model = GPT(GPTConfig(**checkpoint["model_config"]))
+    try:
+        model.load_state_dict(checkpoint["model"], assign=True)
+    except RuntimeError as error:
+        raise UserError(f"the weights do not fit this model.py and posenc.py. {error}") from None
+    return model.eval(), from_state(checkpoint["tokenizer"])
+
+
+def load_model(run: str | Path | None = None) -> tuple[GPT, Tokenizer]:
+    """The model, on the CPU and in eval mode, and its tokenizer."""
+    return unpack(load(find(run)))

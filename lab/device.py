@@ -1,0 +1,107 @@
+"""Choices that depend on the machine: device, precision, compiling and memory."""
+
+import ctypes
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from lab.cli import UserError
+
+# Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the system, so that every step pays again for their page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
+        libc.mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise UserError(f"device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    if kind == "cuda":
+        gpu = int(os.environ.get("LOCAL_RANK", 0)) + int(index or 0)
+        if gpu >= torch.cuda.device_count():
+            raise UserError(f"device cuda:{gpu} is needed, and there are {torch.cuda.device_count()} GPUs.")
+        torch.cuda.set_device(gpu)
+        return torch.device("cuda", gpu)
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError("device mps is not available on this machine. Use --device=cpu.")
+    keep_freed_memory()
+    return torch.device(kind)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def choose_compile(choice: str, device: torch.device, flops: float, steps: int) -> tuple[bool, str]:
+    """Whether to compile a run of this size, and why not."""
+    if choice == "false":
+        return False, "compile=false"
+    problem = ""
+    if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")):
+        problem = "no C++ compiler"
+    elif choice == "auto" and not {"cuda": steps >= 2000, "cpu": flops >= 2e14}.get(device.type):
+        return False, "compiling would not pay in this run"  # it costs about a minute, and gains a CPU little
+    else:
+        try:  # a broken toolchain shows only at the first call
+            torch.compile(torch.sin, fullgraph=True)(torch.ones(4, device=device))
+        except Exception as error:
+            problem = f"the compiler fails: {str(error).strip().splitlines()[0]}"
+    if problem and choice == "true":
+        raise UserError(f"cannot compile here: {problem}. Use --compile=false.")
+    return not problem, problem
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
+    return next((peak for key, peak in PEAK_FLOPS.items() if key in name), None)
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    with suppress(OSError, ValueError):  # a container's limit
+        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return psutil.virtual_memory().total
+
+
+@contextmanager
+def out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "can't allocate memory", "bad_alloc")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise UserError(f"out of memory. {advice}") from None
+        raise

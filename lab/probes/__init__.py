@@ -1,0 +1,1 @@
+"""Probes of one trained model. `run.py` lists them."""

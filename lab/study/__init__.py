@@ -1,0 +1,1 @@
+"""Many runs: the grid, its runner, its statistics and its report."""

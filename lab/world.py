@@ -1,0 +1,79 @@
+"""The processes of one run: one, or many under torchrun."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from data.errors import DataError
+from lab.cli import UserError
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.main = self.rank == 0
+        self.distributed = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+        self.signal = 0
+        if not self.distributed:
+            self.rank, self.size, self.main = 0, 1, True
+        elif device.type == "mps":
+            raise UserError("torchrun does not work with device mps. Run one process, or use --device=cpu.")
+        else:
+            # Gradients go by NCCL. Small CPU tensors go by gloo, so that agreeing on them never stalls a GPU.
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.distributed:
+            dist.destroy_process_group()
+
+    def share(self, count: int) -> range:
+        """This process's part of `count` items."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, *values: float) -> list[float]:
+        total = torch.tensor(values, dtype=torch.float64)
+        if self.distributed:
+            dist.all_reduce(total)
+        return total.tolist()
+
+    def from_main(self, make: Callable[[], T]) -> T:
+        """Call `make` on rank 0, and give every process its result or its refusal. Nodes need no shared disk."""
+        box: list[Any] = [None]
+        if self.main:
+            try:
+                box[0] = make()
+            except (UserError, DataError, OSError) as error:
+                box[0] = error
+        if self.distributed:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        if isinstance(box[0], Exception):
+            raise box[0]
+        return box[0]
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM only leave a mark, so that no step or save is cut in half."""
+
+        def mark(number: int, _: object) -> None:
+            self.signal = number
+
+        before = {number: signal.signal(number, mark) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def interrupted(self) -> bool:
+        """Whether any process got a signal: they must all stop after the same step."""
+        return self.sum(self.signal)[0] > 0
