@@ -5,7 +5,7 @@ A slot is a token's place in the sequence. Masks follow slots; encodings follow 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import posenc
+from posenc import Shape
 
 CHUNK = 512  # queries at a time under a bias or a window, which keeps memory linear in length
 
@@ -50,8 +51,8 @@ class GPTConfig:
             raise ValueError(f"mlp is relu2, gelu or swiglu, and norm layernorm or rmsnorm: {self.mlp}, {self.norm}")
 
     @property
-    def shape(self) -> "posenc.Shape":
-        return posenc.Shape(self.n_layer, self.n_head, self.n_embd, self.block_size, self.causal)
+    def shape(self) -> Shape:
+        return Shape(self.n_layer, self.n_head, self.n_embd, self.block_size, self.causal)
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Cache:
 
     def extend(self, layer: int, new: list[Tensor], kept: int) -> list[Tensor]:
         if layer in self.layers:
-            new = [torch.cat((old[:, :, old.size(2) - kept :], x), 2) for old, x in zip(self.layers[layer], new)]
+            past = (x if x.size(2) == kept else x[:, :, x.size(2) - kept :] for x in self.layers[layer])
+            new = [torch.cat(pair, 2) for pair in zip(past, new)]
         self.layers[layer] = new
         return new
 
@@ -76,7 +78,8 @@ class Context:
 
     config: GPTConfig
     encoding: posenc.Encoding
-    pos: Tensor  # (B or 1, S); the last T belong to the queries
+    pos: Tensor  # (B or 1, S)
+    new_pos: Tensor  # its last T, those of the queries
     consecutive: bool  # whether position ids rise by one from slot to slot
     cache: Cache | None
     flex: bool
@@ -118,7 +121,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
         lo, hi = max(0, a - window + 1), b if causal else min(S, b + window - 1)
         qc, kc, vc = (
             (q, k, v)
-            if T <= step and hi - lo == S
+            if step >= T and hi - lo == S
             else (q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi])
         )
         if general:
@@ -148,10 +151,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         B, T, C = x.shape
-        D, config, pos = self.head_dim, ctx.config, ctx.pos[:, -T:]
-        q, k, v = (project(x).view(B, T, -1, D) for project in (self.q, self.k, self.v))
+        D, config, pos = self.head_dim, ctx.config, ctx.new_pos
+        q, k, v = self.q(x).view(B, T, -1, D), self.k(x).view(B, T, -1, D), self.v(x).view(B, T, -1, D)
         if config.qk_norm:  # bounds the logits, which allows high learning rates
-            q, k = F.layer_norm(q, (D,)).type_as(v), F.layer_norm(k, (D,)).type_as(v)
+            q, k = torch.layer_norm(q, (D,)).type_as(v), torch.layer_norm(k, (D,)).type_as(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         q, k = ctx.encoding.rotate(q, k, pos, self.layer)
         if config.logn:
@@ -192,11 +195,21 @@ class Block(nn.Module):
         super().__init__()
         self.attn_norm, self.attn = make_norm(config), Attention(config, layer)
         self.mlp_norm, self.mlp = make_norm(config), MLP(config)
-        self.drop = nn.Dropout(config.dropout)
+        self.dropout = config.dropout
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training and self.dropout else x  # even an idle call slows sampling
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x), ctx))
         return x + self.drop(self.mlp(self.mlp_norm(x)))
+
+
+class SkipInit(torch.overrides.TorchFunctionMode):
+    """Even on the meta device, random initialisation costs a second: it imports the compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if getattr(func, "__module__", "") == "torch.nn.init" else func(*args, **kwargs or {})
 
 
 class GPT(nn.Module):
@@ -217,6 +230,16 @@ class GPT(nn.Module):
         self.flex = False  # flex_attention for distance biases and windows
         self.pad_vocab_to = 1  # tensor cores want a multiple of 64
 
+    @classmethod
+    def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> "GPT":
+        """A model that uses these very tensors, with no time or memory spent on random ones."""
+        with torch.device("meta"), SkipInit():
+            model = cls(replace(config, posenc="none"))
+        with torch.random.fork_rng(devices=[]):  # an encoding's constants are not among the weights, so it is real
+            model.config, model.posenc = config, posenc.build(config.posenc, config.shape)
+        model.load_state_dict(weights, assign=True)
+        return model
+
     def new_cache(self) -> Cache:
         if not self.config.causal:
             raise ValueError("a cache needs causal=True: without the mask, new tokens change the earlier ones")
@@ -231,23 +254,24 @@ class GPT(nn.Module):
             pos = pos if past.pos is None else pos + past.pos[:, -1:] + 1
         elif pos.shape not in ((T,), (1, T), idx.shape):
             raise ValueError(f"pos must be (T,) or (B, T) for tokens {tuple(idx.shape)}, not {tuple(pos.shape)}")
-        pos = pos.reshape(-1, T)
+        pos = new_pos = pos.reshape(-1, T)
         if self.posenc.max_length < math.inf and (consecutive or not torch.compiler.is_compiling()):
-            length = past.length + T if consecutive else int(pos.max()) + 1
-            if length > self.posenc.max_length:
+            first, last = (0, past.length + T - 1) if consecutive else pos.aminmax()
+            if first < 0 or last >= self.posenc.max_length:
                 raise posenc.EncodingError(f"{self.posenc.name} has only {self.posenc.max_length} positions")
         if past.pos is not None:
             kept = past.pos[:, -self.config.window :]
+            kept = kept[:, 1:] if kept.size(1) == self.config.window else kept  # a new token is in its own window
             rows = max(len(kept), len(pos))
             pos = torch.cat((kept.expand(rows, -1), pos.expand(rows, -1)), 1)
         if cache is not None:
             cache.length, cache.pos, cache.consecutive = cache.length + T, pos, consecutive
-        return Context(self.config, self.posenc, pos, consecutive, cache, self.flex)
+        return Context(self.config, self.posenc, pos, new_pos, consecutive, cache, self.flex)
 
     def hidden(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """Token ids (B, T) -> the last block's output (B, T, C). `pos` by default goes on from the cache."""
         ctx = self.context(idx, pos, cache)
-        x = self.drop(self.posenc.embed(self.embed(idx), ctx.pos[:, -idx.size(1) :]))
+        x = self.drop(self.posenc.embed(self.embed(idx), ctx.new_pos))
         for block in self.blocks:
             x = block(x, ctx)
         return x

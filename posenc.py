@@ -46,7 +46,7 @@ def rope_frequencies(
     yarn (Peng et al. 2023) and llama3 (Dubey et al. 2024) slow only the pairs that turned few times in training.
     """
     d = head_dim
-    require(d > 0 and d % 2 == 0, f"channels come in pairs, so their number must be even, not {d}")
+    require(d > 0 and d % 2 == 0, f"channels come in pairs, so their number must be even and above 0, not {d}")
     require(base > 1 and factor > 0, "base must be above 1, and factor above 0")
     pair = torch.arange(d // 2, dtype=torch.float64)
     w, gain = base ** (-2 * pair / d), 1.0
@@ -63,9 +63,7 @@ def rope_frequencies(
         turns = train_length * w / (2 * math.pi)
         w = torch.lerp(w / factor, w, ((turns - 1) / 3).clamp(0, 1))
     else:
-        require(
-            scaling in (None, "none"), f"scaling is linear, ntk, or yarn or llama3 with a train_length: {scaling!r}"
-        )
+        require(scaling in (None, "none"), f"scaling is linear, ntk, or with a train_length yarn or llama3: {scaling}")
     return w.float(), gain
 
 
@@ -87,9 +85,8 @@ def apply_rope(x: Tensor, angles: Tensor, layout: str = "interleaved") -> Tensor
     if layout == "interleaved" and x.dtype == torch.float32 and x.is_cpu and not torch.compiler.is_compiling():
         # As complex numbers this is one pass over x instead of seven. The compiler fuses the real form by itself.
         aligned = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
-        pairs = torch.view_as_complex(
-            (x if aligned else x.clone(memory_format=torch.contiguous_format)).unflatten(-1, (-1, 2))
-        )
+        x = x if aligned else x.clone(memory_format=torch.contiguous_format)
+        pairs = torch.view_as_complex(x.view(*x.shape[:-1], x.size(-1) // 2, 2))
         return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).float()
     a, b = x.chunk(2, -1) if layout == "half" else x.unflatten(-1, (-1, 2)).unbind(-1)
     return join_pairs(a * cos - b * sin, a * sin + b * cos, layout).type_as(x)
@@ -155,7 +152,7 @@ class Constant(nn.Module):
         super().__init__()
         self.bits = nn.Buffer(value.float().view(torch.int32), persistent=False)
 
-    def forward(self) -> Tensor:
+    def __call__(self) -> Tensor:
         return self.bits.view(torch.float32)
 
 
@@ -350,20 +347,19 @@ class Rope(Scalable):
     partial: float = 1.0  # turn this share of the channels, with frequencies spread over those alone (GPT-NeoX)
     p: float = 1.0  # p-RoPE: keep this share of the frequencies, the fastest, and zero the rest (Barbero et al. 2024)
     skip_every: int = 0  # every n-th layer gets no encoding (Yang et al. 2025)
-    rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023)
+    rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023); the cache then holds raw keys
     train_length: int = 0  # the L of yarn and llama3; block_size by default
 
     def setup(self) -> None:
         self.check_scaling("linear", "ntk", "yarn", "llama3")
         require(0 < self.partial <= 1 and 0 < self.p <= 1, "rope's partial and p are above 0 and at most 1")
         self.width = int(self.shape.head_dim * self.partial)
-        even = self.width > 0 and self.width % 2 == 0
-        require(even, f"rope turns pairs, so its share of the head size n_embd / n_head must be even, not {self.width}")
+        require(self.width % 2 == 0, f"rope's share of the head size n_embd / n_head must be even, not {self.width}")
         self.train_length = self.train_length or self.shape.block_size
         w, self.gain = rope_frequencies(self.width, self.base, self.scaling, self.factor, self.train_length)
         w[int(self.p * self.width // 2) :] = 0
         self.w = Constant(w)
-        self.general = self.rerope > 0  # the turn then depends on the pair, so the cache holds raw keys
+        self.general = self.rerope > 0 or self.overrides("bias") or type(self).score is not Rope.score
 
     def skips(self, layer: int) -> bool:
         return self.skip_every > 0 and (layer + 1) % self.skip_every == 0
@@ -377,7 +373,11 @@ class Rope(Scalable):
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         if self.rerope or self.skips(layer):
             return q, k
-        return self.turn(q, pos[:, None, :, None]), self.turn(k, pos[:, None, :, None])
+        pos = pos[:, None, :, None]
+        if q.size(2) == 1:  # for one token the cost is the number of calls, so turn both at once
+            q, k = self.turn(torch.cat((q, k), 1), pos).split_with_sizes((q.size(1), k.size(1)), 1)
+            return q, k
+        return self.turn(q, pos), self.turn(k, pos)
 
     def score(self, c: Chunk, layer: int) -> Tensor:
         if not self.rerope or self.skips(layer):
@@ -394,7 +394,7 @@ class Rope(Scalable):
 class XPos(Encoding):
     """RoPE whose pair m also decays as z_m^(n / scale), with z_m = (2m/D + 0.4) / 1.4 (Sun et al. 2022).
 
-    The decay is split over q and k around the middle of each chunk, not position 0, so that it cannot overflow.
+    The decay is split over q and k around the middle of each chunk, not position 0, where it would overflow.
     """
 
     relative = causal_only = True
@@ -404,7 +404,7 @@ class XPos(Encoding):
     def setup(self) -> None:
         d = self.shape.head_dim
         require(d % 2 == 0, f"xpos turns pairs, so the head size n_embd / n_head must be even, not {d}")
-        require(self.scale > 0, "xpos:scale must be above 0")
+        require(self.scale >= 8, "xpos:scale must be at least 8, or the decay overflows within one chunk")
         self.w = Constant(rope_frequencies(d, self.base)[0])
         self.rate = Constant(((torch.arange(0, d, 2) / d + 0.4) / 1.4).log().repeat_interleave(2) / self.scale)
 
@@ -525,8 +525,8 @@ class Shaw(Encoding):
 class Fire(Encoding):
     """Add MLP(ln(1 + c |n|) / ln(1 + c max(i, threshold))), all trained per layer (Li et al. 2024).
 
-    Dividing by the query's position keeps the MLP's input in [0, 1] at any length. The paper starts the threshold at
-    512 for an L of 2048, so here it starts at L / 4. The MLP has one hidden layer.
+    Under a causal mask, dividing by the query's position keeps the MLP's input in [0, 1] at any length. The paper
+    starts the threshold at 512 for an L of 2048, so here it starts at L / 4. The MLP has one hidden layer.
     """
 
     lr_scale = 0.3
@@ -545,7 +545,7 @@ class Fire(Encoding):
         rate, threshold = self.log_c[layer].float().exp(), self.log_threshold[layer].float().exp()
         x = (rate * c.distance.abs()).log1p() / (rate * c.q_pos.float().maximum(threshold)).log1p()
         hidden = torch.addcmul(self.b_in[layer], x[:, 0, :, :, None], self.w_in[layer]).relu_()  # (B, T, S, width)
-        return (hidden @ self.w_out[layer].float()).permute(0, 3, 1, 2)
+        return (hidden @ self.w_out[layer].type_as(hidden)).permute(0, 3, 1, 2)
 
 
 @register("cope")

@@ -1,0 +1,187 @@
+"""Every path of `model.attend`, against attention written out in float64."""
+
+import itertools
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import TINY, randomised, tokens
+from torch.testing import assert_close
+
+import model as transformer
+import posenc
+from model import Context, GPTConfig, attend
+
+B, H, S, D, LAYER = 2, 4, 13, 8, 1
+cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+
+
+class ByDistance(posenc.Encoding):
+    """Differs by head, by layer and by the sign of n, so that no mix-up cancels."""
+
+    def setup(self):
+        self.rate = torch.nn.Parameter(torch.tensor([0.3, 0.7, 1.1, 1.9]))
+
+    def distance_bias(self, n, layer):
+        return 2 * (self.rate[:, None] * n + layer).sin()
+
+
+class General(posenc.Encoding):
+    def bias(self, c, layer):
+        return (0.7 * c.q_pos - 0.4 * c.k_pos + layer).sin() * c.state.mT + c.q[..., :1] * c.k[..., :1].mT
+
+
+def naive(q, k, v, state, pos, encoding, causal, window):
+    q, k, v = q.double(), *(x.double().repeat_interleave(H // x.size(1), 1) for x in (k, v))
+    rows = []
+    for i in range(S - q.size(2), S):
+        keys = [j for j in range(S) if (j <= i or not causal) and (not window or abs(i - j) < window)]
+        query, q_pos, k_pos = q[:, :, i - S, None], pos[:, None, i, None].double(), pos[:, None, keys].double()
+        logits = (query * k[:, :, keys]).sum(-1) / math.sqrt(D)  # (B, H, keys)
+        if isinstance(encoding, ByDistance):
+            logits = logits + 2 * (encoding.rate.double()[:, None] * (q_pos - k_pos) + LAYER).sin()
+        if isinstance(encoding, General):
+            logits = logits + (0.7 * q_pos - 0.4 * k_pos + LAYER).sin() * state[:, :, keys, 0]
+            logits = logits + query[..., 0] * k[:, :, keys, 0]
+        rows.append((logits.softmax(-1)[..., None] * v[:, :, keys]).sum(2))
+    return torch.stack(rows, 2)
+
+
+def inputs(kind, queries, causal, window, kv_heads=H, positions="consecutive", device="cpu", flex=False):
+    torch.manual_seed(0)
+    config = GPTConfig(n_head=H, n_embd=H * D, causal=causal, window=window)
+    shapes = (B, H, queries, D), (B, kv_heads, S, D), (B, kv_heads, S, D), (B, H, S, 1)
+    q, k, v, state = (torch.randn(shape, device=device, requires_grad=not flex) for shape in shapes)
+    pos = {"consecutive": torch.arange(S)[None] + 3, "gaps": 3 * torch.randperm(S)[None], "rows": tokens(B, S)}
+    encoding, pos = kind(config.shape).to(device), pos[positions].to(device)
+    return q, k, v, state, Context(config, encoding, pos, pos[:, -queries:], positions == "consecutive", None, flex)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("chunk", [512, 4], ids=["whole", "chunks"])
+@pytest.mark.parametrize("positions", ["consecutive", "gaps", "rows"])
+@pytest.mark.parametrize(("causal", "queries"), [(True, S), (True, 6), (True, 1), (False, S)])
+@pytest.mark.parametrize("kind", [posenc.Encoding, ByDistance, General])
+def test_output_and_gradients(kind, causal, queries, positions, chunk, device, monkeypatch):
+    monkeypatch.setattr(transformer, "CHUNK", chunk)
+    for window, kv_heads in ((0, H), (0, 2), (3, 1), (S - 1, H), (S, 2)):
+        q, k, v, state, ctx = inputs(kind, queries, causal, window, kv_heads, positions, device)
+        got, expected = (
+            attend(q, k, v, state, ctx, LAYER, 0.0),
+            naive(q, k, v, state, ctx.pos, ctx.encoding, causal, window),
+        )
+        assert_close(got, expected.float(), atol=1e-4, rtol=0)
+        leaves = [q, k, v, *ctx.encoding.parameters(), *([state] if kind is General else [])]
+        ours, theirs = (torch.autograd.grad(y.square().sum(), leaves) for y in (got, expected))
+        assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+        with torch.no_grad():  # a bias that needs no gradient takes another kernel
+            assert_close(attend(q, k, v, state, ctx, LAYER, 0.0), expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def masks(monkeypatch):
+    """The mask of every call to the fused kernel."""
+    seen, fused = [], F.scaled_dot_product_attention
+
+    def spy(q, k, v, mask=None, *args, **kwargs):
+        seen.append(mask)
+        return fused(q, k, v, mask, *args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    return seen
+
+
+def test_plain_attention_builds_no_mask_even_when_decoding_under_a_window(masks):
+    model = randomised("rope", n_layer=1, window=4)
+    cache = model.new_cache()
+    for part in tokens(1, 8).split([4, 1, 1, 1, 1], 1):
+        model(part, cache=cache)
+    assert masks == [None] * 5
+
+
+def test_a_long_distance_bias_is_a_view_of_one_row(masks, monkeypatch):
+    monkeypatch.setattr(transformer, "CHUNK", 4)
+    randomised("alibi", n_layer=1)(tokens(1, 12))
+    assert [mask.shape[2:] for mask in masks] == [(4, 4), (4, 8), (4, 12)]
+    assert {mask.untyped_storage().nbytes() for mask in masks} == {4 * H * 23}
+
+
+@pytest.mark.parametrize("chunk", [512, 4])
+@pytest.mark.parametrize("kind", [posenc.Encoding, ByDistance, General])
+def test_dropout_zeroes_some_weights_and_scales_the_rest(kind, chunk, monkeypatch):
+    monkeypatch.setattr(transformer, "CHUNK", chunk)
+    q, k, _, state, ctx = inputs(kind, S, causal=False, window=0)
+    whole, dropped = (attend(q, k, torch.eye(S).expand(B, H, S, S), state, ctx, LAYER, p) for p in (0.0, 0.5))
+    assert 0.4 < (dropped == 0).float().mean() < 0.6
+    assert_close(dropped, 2 * whole * (dropped != 0))
+
+
+FLEX = [
+    (ByDistance, S, True, 0, H),
+    (ByDistance, 6, True, 3, 2),
+    (ByDistance, S, False, 0, H),
+    (posenc.Encoding, S, False, 3, H),
+]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("kind", "queries", "causal", "window", "kv_heads"), FLEX)
+@torch.no_grad()  # on a CPU, flex_attention has no backward pass
+def test_flex(kind, queries, causal, window, kv_heads, masks):
+    q, k, v, state, ctx = inputs(kind, queries, causal, window, kv_heads, flex=True)
+    expected = naive(q, k, v, state, ctx.pos, ctx.encoding, causal, window)
+    assert_close(attend(q, k, v, state, ctx, LAYER, 0.0), expected.float(), atol=1e-4, rtol=0)
+    assert not masks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("spec", "window"), [("alibi", 0), ("t5", 0), ("rope", 40)])
+def test_compiled_flex_equals_the_fused_kernel(spec, window, device):
+    torch.compiler.reset()
+    model, idx = randomised(spec, n_layer=1, n_embd=64, window=window).to(device), tokens(2, 200).to(device)
+    with torch.set_grad_enabled(device == "cuda"):
+        expected = model(idx)
+        model.flex = True
+        got = torch.compile(model, fullgraph=True)(idx)
+    assert_close(got, expected, atol=1e-3, rtol=0)
+    if device == "cuda":
+        ours, theirs = (torch.autograd.grad(y.square().mean(), list(model.parameters())) for y in (got, expected))
+        assert_close(ours, theirs, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("tied", "multiple"), list(itertools.product((False, True), (64, TINY["vocab_size"]))))
+def test_padding_the_vocabulary_changes_nothing(tied, multiple):
+    model, idx = randomised(tie_embeddings=tied), tokens(2, 12)
+    plain = model(idx)
+    model.pad_vocab_to = multiple
+    padded = model(idx)
+    assert_close(padded, plain)
+    assert_close(*(torch.autograd.grad(y.logsumexp(-1).mean(), list(model.parameters())) for y in (padded, plain)))
+
+
+SCORE = """
+import re, sys, torch
+from model import GPT, GPTConfig
+idx = torch.randint(1024, (1, 8193))
+with torch.inference_mode():
+    loss = torch.nn.functional.cross_entropy(GPT(GPTConfig(posenc=sys.argv[1])).eval()(idx[:, :-1])[0], idx[0, 1:])
+print(loss.item(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("spec", [*posenc.ENCODINGS, "rope:rerope=64"])
+def test_8192_tokens_are_scored_in_under_2_gb(spec):
+    spec = "learned:size=8192" if spec == "learned" else spec
+    root = Path(transformer.__file__).parent
+    loss, peak = subprocess.check_output([sys.executable, "-c", SCORE, spec], cwd=root, text=True).split()
+    print(f"{spec}: {int(peak) * 1024 / 1e9:.2f} GB")
+    assert math.isfinite(float(loss))
+    assert int(peak) * 1024 < 2e9
