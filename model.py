@@ -99,7 +99,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
 
     # is_causal aligns its mask top-left, so it is right only when there is no past.
     if not (general or biased) and window >= S and (T in (1, S) or not causal):
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal and T > 1, **fused)
+        is_causal = causal if T > 1 else False  # a plain bool, even where the compiler has T as a symbol
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal, **fused)
 
     if general:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if fused["enable_gqa"] else x for x in (k, v))
@@ -224,6 +225,10 @@ class GPT(nn.Module):
         for name, parameter in self.named_parameters():
             if name.endswith((".out.weight", ".bias")):  # every block starts as the identity
                 nn.init.zeros_(parameter)
+            elif name.startswith("blocks.") and parameter.ndim == 2:
+                # QK-norm cancels the scale of q and k, so starting them small only lets them learn sooner.
+                small = name.endswith((".q.weight", ".k.weight"))
+                nn.init.normal_(parameter, std=(0.2 if small else 1.0) * config.n_embd**-0.5)
         # Made last, so that one seed gives every encoding the same shared weights.
         self.posenc = posenc.build(config.posenc, config.shape)
         # Choices of kernel, which change no result and so stay out of the config.
