@@ -117,7 +117,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
         row = row.type_as(q).contiguous()
 
     chunks, step = [], min(CHUNK, max(16, 2**21 // S)) if general else CHUNK
-    for a in range(S - T, S, step):
+    for a in reversed(range(S - T, S, step)):  # the largest first, so that the rest fit in the memory that it frees
         b = min(a + step, S)  # the queries in slots a..b see the keys in slots lo..hi
         lo, hi = max(0, a - window + 1), b if causal else min(S, b + window - 1)
         qc, kc, vc = (
@@ -138,7 +138,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
             chunks.append(F.scaled_dot_product_attention(qc.flip(2), kc, vc, mask, dropout, **fused).flip(2))
         else:
             chunks.append(F.scaled_dot_product_attention(qc, kc, vc, mask.flip(2).contiguous(), dropout, **fused))
-    return torch.cat(chunks, 2) if len(chunks) > 1 else chunks[0]
+    return torch.cat(chunks[::-1], 2) if len(chunks) > 1 else chunks[0]
 
 
 class Attention(nn.Module):

@@ -107,7 +107,7 @@ def test_plain_attention_builds_no_mask_even_when_decoding_under_a_window(masks)
 def test_a_long_distance_bias_is_a_view_of_one_row(masks, monkeypatch):
     monkeypatch.setattr(transformer, "CHUNK", 4)
     randomised("alibi", n_layer=1)(tokens(1, 12))
-    assert [mask.shape[2:] for mask in masks] == [(4, 4), (4, 8), (4, 12)]
+    assert [mask.shape[2:] for mask in masks] == [(4, 12), (4, 8), (4, 4)]
     assert {mask.untyped_storage().nbytes() for mask in masks} == {4 * H * 23}
 
 
