@@ -10,16 +10,24 @@ from torch import Tensor, nn
 from lab.settings import Settings
 from model import GPT
 
-# Each step maps a singular value s to a s + b s^3 + c s^5.
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# A Newton-Schulz step maps each singular value s to a s + b s^3 + c s^5. QUICK holds, step by step, the polynomial
+# nearest to 1 on what is left of [0.01, 1], as in Amsel et al. 2025, and ends within 0.3 of 1. On small matrices it
+# trains as well as Muon's usual five steps. Large ones have smaller singular values, and keep the five.
+QUICK = [(8.0172, -22.941, 16.6113), (3.6119, -2.6521, 0.5123), (2.661, -1.9451, 0.4357)]
+USUAL = [(3.4445, -4.7750, 2.0315)] * 5
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Bring the singular values of a batch of wide matrices (N, rows, columns) near 1, by Newton-Schulz steps."""
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    """Bring the singular values of a batch of wide matrices (N, rows, columns) near 1."""
+    small = x.size(1) <= 256
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    for a, b, c in NEWTON_SCHULZ:
+    if x.is_cuda and not small and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for i, (a, b, c) in enumerate(QUICK if small else USUAL):
         gram = x @ x.mT
+        if i == 0:  # the Gram matrix's norm is a tighter bound on the largest singular value
+            bound = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
+            x, gram = x * bound.rsqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
@@ -60,7 +68,7 @@ def make_optimizers(
         optimizers.append(Muon(matrices, s.learning_rate, s.momentum, s.weight_decay))
     else:
         groups.append({"params": matrices, "lr": s.learning_rate, "weight_decay": s.weight_decay})
-    optimizers.append(torch.optim.AdamW(groups, betas=(s.momentum, 0.95), eps=1e-10, weight_decay=0.0, fused=True))
+    optimizers.append(torch.optim.AdamW(groups, betas=(s.beta1, s.beta2), eps=1e-10, weight_decay=0.0, fused=True))
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]

@@ -51,7 +51,9 @@ class Settings:
     learning_rate: float = setting(0.02, "the peak rate of the blocks' matrices; 0.003 by default with adamw")
     embedding_lr_scale: float = setting(5.0, "embeddings' and encoding's rate over learning_rate; 30 with adamw")
     head_lr_scale: float = setting(0.5, "the rate of the head, gains and biases over learning_rate; 2 with adamw")
-    momentum: float = setting(0.9, "Muon's momentum, and AdamW's first beta", high=0.999)
+    momentum: float = setting(0.9, "Muon's momentum", high=0.999)
+    beta1: float = setting(0.8, "AdamW's decay of the gradient's mean", high=0.999)
+    beta2: float = setting(0.95, "AdamW's decay of the gradient's square", high=0.9999)
     weight_decay: float = setting(0.0, "decoupled, on the blocks' matrices")
     grad_clip: float = setting(1.0, "the gradient's greatest norm; 0 means no clipping")
     warmup_iters: int = setting(5, "updates over which the rate rises")
@@ -81,7 +83,7 @@ class Settings:
 
 FIELDS = {f.name: f for f in fields(Settings)}
 EXPERIMENT = [name for name, f in FIELDS.items() if not f.metadata["free"]]
-ADAMW_DEFAULTS = {"learning_rate": 0.003, "embedding_lr_scale": 30.0, "head_lr_scale": 2.0}
+ADAMW_DEFAULTS: dict[str, Any] = {"learning_rate": 0.003, "embedding_lr_scale": 30.0, "head_lr_scale": 2.0}
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
