@@ -7,19 +7,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from data.cache import cache_dir, writing
+from data.cache import cache_dir, locked, writing
 
 SYMBOLS = string.ascii_letters + string.digits + "+/"
 
 
 def recall_file() -> Path:
     """Documents that each repeat one random span. They give the vocabulary and the held-out text."""
-    path = cache_dir() / "recall-1.jsonl"
+    path = cache_dir() / "synthetic" / "recall-1.jsonl"
     if not path.exists():
         rng = np.random.default_rng(0)
         spans = ("".join(rng.choice(list(SYMBOLS), rng.integers(8, 33))) for _ in range(400))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with writing(path) as file:
+        with locked(path.parent), writing(path) as file:
             file.write("".join(json.dumps({"text": (span * 512)[:4096]}) + "\n" for span in spans).encode())
     return path
 

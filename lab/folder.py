@@ -6,7 +6,7 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,14 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(folder: Path) -> bool:
+    try:
+        with FileLock(folder / ".lock", timeout=0) if folder.exists() else nullcontext():
+            return False
+    except Timeout:
+        return True
+
+
 def read_config(folder: Path) -> dict[str, Any] | None:
     path = folder / "config.json"
     if not path.exists():
@@ -80,7 +88,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 def clear(folder: Path) -> None:
     """Remove a run's own files, and nothing else that the user keeps there."""
     shutil.rmtree(folder / "eval", ignore_errors=True)
-    for name in ("ckpt.pt", "metrics.jsonl", "config.json"):
+    for name in ("ckpt.pt", "metrics.jsonl", "failure.txt", "config.json"):
         (folder / name).unlink(missing_ok=True)
 
 

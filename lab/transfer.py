@@ -65,10 +65,10 @@ def take_weights(model: GPT, source: Checkpoint) -> str:
     old = GPT(GPTConfig(**source["model_config"]))
     old.load_state_dict(source["model"])
     notes = [f"kept all {sum(not name.startswith('posenc.') for name in source['model'])} tensors of the trunk"]
-    if isinstance(old.posenc, posenc.Rope) and isinstance(model.posenc, posenc.Rope):
-        if old.posenc.layout != model.posenc.layout:
-            notes.append(f"reordered q and k from the {old.posenc.layout} pairing to {model.posenc.layout}")
-            old = convert_rope(old, model.posenc.layout)
+    before, after = old.posenc, model.posenc
+    if isinstance(before, posenc.Rope) and isinstance(after, posenc.Rope) and before.layout != after.layout:
+        notes.append(f"reordered q and k from the {before.layout} pairing to {after.layout}")
+        old = convert_rope(old, after.layout)
     weights = dict(old.named_parameters())
     if old.posenc.name != model.posenc.name:
         notes.append(f"replaced the encoding {old.posenc.name} by {model.posenc.name}")
