@@ -229,9 +229,8 @@ def train(given: dict[str, Any], stack: ExitStack) -> int:
                     result = validate(model, corpus.tokenizer, validation, world, s.batch_size * s.block_size)
                 learner.check(step, *result.values())
                 log(**result)
-                tell(
-                    f"update {step}: validation {result['val_loss']:.4f} nats/token, {result['val_bpb']:.4f} bits/byte"
-                )
+                scores = "{val_loss:.4f} nats/token, {val_bpb:.4f} bits/byte".format(**result)
+                tell(f"update {step}: validation {scores}")
             if saves:
                 world.from_main(save)
             clock = time.perf_counter()
@@ -241,9 +240,7 @@ def train(given: dict[str, Any], stack: ExitStack) -> int:
         tell(f"paused after update {step}, with a checkpoint in {out}. To go on, run {again}.")
         return 128 + (world.signal or signal.SIGTERM) if stop else 0
     if world.main:
-        print(
-            f"{out}: {result['val_loss']:.4f} nats/token, {result['val_bpb']:.4f} bits/byte, {seconds:.0f} s of training"
-        )
+        print(f"{out}: validation {scores}, after {seconds:.0f} s of training")
         if s.summary:
             print(summarize(model.eval(), experiment, tracker))
     return 0
