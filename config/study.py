@@ -1,0 +1,9 @@
+# The default study of ablate.py: the six core encodings over three seeds, at a size that two cores finish in minutes.
+posenc = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
+seed = [0, 1, 2]
+n_layer = 2
+n_embd = 96
+block_size = 64
+max_iters = 600
+eval_interval = 150
+eval_tokens = 32768

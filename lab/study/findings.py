@@ -1,0 +1,149 @@
+"""A study's answer in tables and in words, all computed from its numbers."""
+
+from collections.abc import Callable, Iterator
+from statistics import mean, median
+
+from lab.probes.recall import ENOUGH
+from lab.stats import Interval
+from lab.study.results import TOLERANCE, Arm, Key, paired, verdict
+
+SHUFFLE: Key = ("order", "shuffle", 1)
+Table = list[list[str]]
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    return "n/a" if value is None else f"{round(value, digits) + 0:.{digits}f}"
+
+
+def signed(difference: Interval) -> str:
+    estimate, low, high = (None if x is None else f"{round(x, 3) + 0:+.3f}" for x in difference)
+    return f"{estimate}" + (f" [{low}, {high}]" if low else "")
+
+
+def measures(arms: list[Arm]) -> dict[str, Callable[[Arm], Key]]:
+    """What arms are compared on, where any has it."""
+    found: dict[str, Callable[[Arm], Key]] = {
+        "loss at 1x": lambda arm: arm.loss_key(1),
+        "loss at 4x": lambda arm: arm.loss_key(4),
+        "loss at 16x": lambda arm: arm.loss_key(16),
+        "cost of shuffling": lambda arm: SHUFFLE,
+    }
+    if len({arm.outcomes[0].job.experiment.corpus.fingerprint for arm in arms}) > 1:  # nats do not compare then
+        found["validation bits/byte"] = lambda arm: ("validation", "bpb", 0)
+    return {name: key for name, key in found.items() if any(arm.points(key(arm)) for arm in arms)}
+
+
+def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
+    columns, names = measures(arms), ["holds to", "crop, longest", "recall inside", "recall beyond"]
+    rows = [["arm", "seeds", *columns, *names, "parameters", "tokens/s"]]
+    for arm in arms:
+        crop = max((key for key in arm.keys("length") if key[1] == "crop"), default=None)
+        speeds = [m["tokens_per_sec"] for o in arm.seeds.values() for m in o.metrics if "tokens_per_sec" in m]
+        rows.append(
+            [
+                arm.name + " (stale)" * any(o.job.stale for o in arm.outcomes),
+                f"{len(arm.seeds)}/{len({o.run.seed for o in arm.outcomes})}",
+                *(figure(arm.mean(key(arm))) for key in columns.values()),
+                str(arm.holds_to() or "n/a"),
+                figure(crop and arm.mean(crop)),
+                *(figure(arm.best_recall(beyond), 2) for beyond in (False, True)),
+                f"{parameters[arm.name]:,}" if arm.name in parameters else "n/a",
+                f"{median(speeds):,.0f}" if speeds else "n/a",
+            ]
+        )
+    return rows
+
+
+def comparison(arms: list[Arm], baseline: Arm, key: Callable[[Arm], Key]) -> Table:
+    rows = [["arm", "mean", f"less {baseline.name} [95%]", "verdict", "by seed"]]
+    for arm in arms:
+        points, row = arm.points(key(arm)), arm.row(key(arm))
+        difference = paired(arm, key(arm), baseline, key(baseline))
+        if not points:
+            words = ["", row.note if row else "no result"]
+        elif arm is baseline:
+            words = ["", "baseline"]
+        else:
+            words = [signed(difference), verdict(difference)] if difference else ["", "not comparable"]
+        rows.append([arm.name, figure(arm.mean(key(arm))), *words, ", ".join(map(figure, points.values()))])
+    return rows
+
+
+def tuning_table(arms: list[Arm]) -> Table:
+    rates = sorted({rate for arm in arms for rate in arm.tuning})
+    rows = [["arm", *map(str, rates), "chosen"]]
+    for arm in arms:
+        cells = [figure(arm.tuning[rate]).replace("n/a", "failed") if rate in arm.tuning else "" for rate in rates]
+        rows.append([arm.name, *cells, f"{arm.rate}" + " (at the edge)" * arm.at_edge])
+    return rows
+
+
+def problems(arms: list[Arm]) -> Iterator[str]:
+    for arm in arms:
+        for outcome in arm.outcomes:
+            run = f"{arm.name}, seed {outcome.run.seed}" + f", rate {outcome.run.rate}" * bool(arm.tuning)
+            yield from (f"{run}: {note}" for note in (outcome.problem, outcome.job.stale) if note)
+        if arm.at_edge:
+            yield f"{arm.name}: its best learning rate, {arm.rate}, is at the edge of the list. Try rates beyond it."
+
+
+def against_baseline(arms: list[Arm], baseline: Arm, times: int) -> Iterator[str]:
+    groups: dict[str, list[str]] = {}
+    for arm in arms:
+        if arm is not baseline and (d := paired(arm, arm.loss_key(times), baseline, baseline.loss_key(times))):
+            groups.setdefault(verdict(d), []).append(f"{arm.name} ({round(d[0], 3) + 0:+.3f})")
+    if groups:
+        where = "the training length" if times == 1 else f"{times}x"
+        words = {"lower": "lower loss", "higher": "higher loss"}
+        parts = "; ".join(f"{words.get(kind, kind)} for {', '.join(names)}" for kind, names in sorted(groups.items()))
+        yield f"At {where}, against {baseline.name}: {parts}."
+
+
+def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
+    yield from against_baseline(arms, baseline, 1)
+    yield from against_baseline(arms, baseline, 4)
+    held = {arm.name: length // arm.settings.block_size for arm in arms if (length := arm.holds_to())}
+    tried = max((key[2] // arm.settings.block_size for arm in arms for key in arm.keys("length")), default=0)
+    if tried > 1:
+        groups = {
+            times: ", ".join(name for name in held if held[name] == times) for times in sorted(held.values())[::-1]
+        }
+        parts = "; ".join(f"{times}x for {names}" for times, names in groups.items())
+        yield f"Of lengths up to {tried}x, the loss stays within {TOLERANCE} nats to: {parts}."
+
+    recall = {arm.name: (arm.best_recall(False), arm.best_recall(True)) for arm in arms}
+    unable = [name for name, (inside, _) in recall.items() if inside is not None and inside < ENOUGH]
+    reaching = [name for name, (_, beyond) in recall.items() if beyond is not None and beyond >= ENOUGH]
+    if unable:
+        who = "No arm can" if len(unable) == len(arms) else f"{', '.join(unable)} cannot"
+        yield (
+            f"{who} recall a span even inside the training length. For such a model a flat loss shows only that far "
+            "context does no harm, which crop achieves by throwing it away."
+        )
+    if reaching:
+        yield f"At twice the training length or more, recall is still {ENOUGH} or above for {', '.join(reaching)}."
+    costs = {arm.name: cost for arm in arms if (cost := arm.mean(SHUFFLE)) is not None}
+    if len(costs) > 1:
+        least, most = (
+            f"{figure(costs[n], 2)} ({n})" for n in (pick(costs, key=costs.__getitem__) for pick in (min, max))
+        )
+        yield f"In nats a token, shuffling all but the nearest word costs from {least} to {most}."
+
+
+def caveats(arms: list[Arm], parameters: dict[str, int], tuned: bool) -> list[str]:
+    tokens = max(arm.settings.max_iters * arm.settings.step_sequences * arm.settings.block_size for arm in arms)
+    seeds = round(mean(len({o.run.seed for o in arm.outcomes}) for arm in arms))
+    size = f"at most {max(parameters.values(), default=0):,} parameters, trained on at most {tokens:,} tokens"
+    return [
+        f"These models have {size}. A short run partly ranks how fast an encoding is learnt, and gaps tend to shrink "
+        "with training. It can show which encodings break past their training length, but not which is best at scale.",
+        f"Intervals between arms are t intervals over {seeds} paired seeds on one fixed set of targets, with no "
+        "correction for the number of comparisons. An interval that holds zero does not show that two arms are equal."
+        if seeds > 1
+        else "One seed gives no interval, so any difference here may be chance.",
+        "A model that ignores its context is flat at every length. Only recall shows that far context is used.",
+        "Each arm's learning rate was chosen on one half of the held-out text, and the probes read the other half."
+        if tuned
+        else "This study tried one learning rate for each arm, and a rate may suit some arms better than others.",
+        "Speed was measured while other runs shared the machine. Use bench.py to compare speeds.",
+    ]
