@@ -1,0 +1,1 @@
+"""What bench.py measures, and the peers that it measures against."""
