@@ -1,0 +1,245 @@
+"""GPT-2 and Llama-family models from Hugging Face, loaded into our own GPT. Needs no transformers."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import posenc
+from data.tokenizer import HubTokenizer, Tokenizer
+from lab.cli import UserError
+from model import GPT, GPTConfig
+
+Json = dict[str, Any]
+Files = Callable[[str], Path | None]  # a file of the model by name, or None if it has none
+
+# Their modules -> ours. Those of a block go under "blocks.N.".
+GPT2_NAMES = {
+    "wte": "embed",
+    "wpe": "posenc.table",
+    "ln_1": "attn_norm",
+    "attn.c_attn": "attn.qkv",
+    "attn.c_proj": "attn.out",
+    "ln_2": "mlp_norm",
+    "mlp.c_fc": "mlp.up",
+    "mlp.c_proj": "mlp.out",
+    "ln_f": "norm",
+    "lm_head": "head",
+}
+LLAMA_NAMES = {
+    "embed_tokens": "embed",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn.q",
+    "self_attn.k_proj": "attn.k",
+    "self_attn.v_proj": "attn.v",
+    "self_attn.o_proj": "attn.out",
+    "post_attention_layernorm": "mlp_norm",
+    "mlp.gate_proj": "mlp.gate",
+    "mlp.up_proj": "mlp.up",
+    "mlp.down_proj": "mlp.out",
+    "norm": "norm",
+    "lm_head": "head",
+}
+BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # masks and frequencies, which old files hold
+
+
+def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
+    """The model, in float32 and eval mode, and its tokenizer. `name_or_folder` is a folder, or else owner/name."""
+    if missing := [package for package in ("safetensors", "tokenizers") if find_spec(package) is None]:
+        raise UserError(f"pretrained models need the `pretrained` extra: pip install {' '.join(missing)}")
+    files = find_files(name_or_folder)
+
+    def need(name: str) -> Path:
+        if (path := files(name)) is None:
+            raise UserError(f"{name_or_folder} has no {name}. Save the model and its tokenizer with save_pretrained.")
+        return path
+
+    # All that can be refused from the small files is, before the weights are downloaded.
+    theirs = read_json(need("config.json"))
+    kind = theirs.get("model_type")
+    if kind not in ("gpt2", "llama"):
+        raise UserError(f"{name_or_folder} has the architecture {kind!r}. Only gpt2 and llama models can be loaded.")
+    try:
+        config = gpt2_config(theirs) if kind == "gpt2" else llama_config(theirs)
+    except KeyError as error:
+        raise UserError(f"the config.json of {name_or_folder} lacks {error}.") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"{name_or_folder} cannot be loaded: {error}.") from None
+    starts = [theirs.get(key) for key in ("bos_token_id", "eos_token_id")]
+    eot = next((i for i in starts if isinstance(i, int) and 0 <= i < config.vocab_size), None)
+    if eot is None:
+        raise UserError(f"the config.json of {name_or_folder} needs a bos_token_id or eos_token_id to start a text.")
+    tokenizer = HubTokenizer(need("tokenizer.json").read_text("utf-8", "replace"), eot)
+
+    shards = ["model.safetensors"]
+    if files(shards[0]) is None and (index := files("model.safetensors.index.json")):
+        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+    weights = dict(pair for shard in shards for pair in read_weights(need(shard), kind))
+    if config.tie_embeddings and "head.weight" in weights:  # some files hold a tied matrix twice, or as the head alone
+        config.tie_embeddings = torch.equal(
+            weights.setdefault("embed.weight", weights["head.weight"]), weights["head.weight"]
+        )
+        if config.tie_embeddings:
+            del weights["head.weight"]
+    if kind == "llama":
+        weights["posenc.layout_half"] = torch.ones((), dtype=torch.uint8)
+    try:
+        return GPT.from_weights(config, weights).eval(), tokenizer
+    except RuntimeError as error:
+        detail = " ".join(str(error).split())[:300]
+        raise UserError(f"the weights of {name_or_folder} do not fit its config.json. {detail}") from None
+
+
+def find_files(name: str) -> Files:
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        return lambda file: folder / file if (folder / file).is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(file: str) -> Path | None:
+        try:
+            cached = try_to_load_from_cache(name, file)  # a path, a note that there is no such file, or None
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            return Path(hf_hub_download(name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise UserError(f"{name} is gated. Accept its terms on Hugging Face, then run: hf auth login") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise UserError(
+                f"{name!r} is neither a folder nor a model on Hugging Face. "
+                "Check the name, as in hf:openai-community/gpt2; a private model needs: hf auth login"
+            ) from None
+        except Exception as error:  # the Hub client's errors share no base class
+            raise UserError(
+                f"cannot get {file} of {name} from Hugging Face ({type(error).__name__}). "
+                "Check the name, the connection and the disk, or give a folder that holds the model."
+            ) from None
+
+    return fetch
+
+
+def read_json(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a JSON object. Download the model again.")
+    return content
+
+
+def only(theirs: Json, **supported: Any) -> None:
+    """Refuse a setting that is given, and is not the one value that our model computes."""
+    for key, value in supported.items():
+        if theirs.get(key) not in (None, value):
+            raise ValueError(f"{key}={theirs[key]} is not supported, only {value}")
+
+
+def gpt2_config(c: Json) -> GPTConfig:
+    only(c, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    only(c, quantization_config=None)
+    if c.get("activation_function") != "gelu_pytorch_tanh":  # another name for the same function
+        only(c, activation_function="gelu_new")
+    return GPTConfig(
+        vocab_size=c["vocab_size"],
+        block_size=c["n_positions"],
+        n_layer=c["n_layer"],
+        n_head=c["n_head"],
+        n_embd=c["n_embd"],
+        posenc="learned",
+        bias=True,
+        mlp="gelu",
+        mlp_width=c.get("n_inner") or 0,
+        norm="layernorm",
+        norm_eps=c.get("layer_norm_epsilon", 1e-5),
+        qk_norm=False,
+        tie_embeddings=c.get("tie_word_embeddings", True),
+    )
+
+
+def llama_config(c: Json) -> GPTConfig:
+    bias = c.get("attention_bias", False)
+    only(c, hidden_act="silu", head_dim=c["hidden_size"] // c["num_attention_heads"], quantization_config=None)
+    if c.get("mlp_bias", False) != bias:
+        raise ValueError("attention_bias and mlp_bias are supported only when they are equal")
+    config = GPTConfig(
+        vocab_size=c["vocab_size"],
+        block_size=c["max_position_embeddings"],
+        n_layer=c["num_hidden_layers"],
+        n_head=c["num_attention_heads"],
+        n_embd=c["hidden_size"],
+        posenc=rope_spec(c),
+        bias=bias,
+        n_kv_head=c.get("num_key_value_heads") or 0,
+        mlp="swiglu",
+        mlp_width=c["intermediate_size"],
+        norm="rmsnorm",
+        norm_eps=c.get("rms_norm_eps", 1e-6),
+        qk_norm=False,
+        tie_embeddings=c.get("tie_word_embeddings", False),
+    )
+    posenc.build(config.posenc, config.shape)  # checks the options
+    return config
+
+
+def rope_spec(c: Json) -> str:
+    """transformers 4 writes `rope_theta` and `rope_scaling`, and transformers 5 both as `rope_parameters`."""
+    given = c.get("rope_scaling") or c.get("rope_parameters") or {}
+    rope = {key: c.get(key) for key in ("rope_theta", "partial_rotary_factor")} | given
+    rope = {key: value for key, value in rope.items() if value is not None}
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind not in ("default", "linear", "yarn", "llama3"):
+        raise ValueError(f"the RoPE type {kind!r} is not supported, only default, linear, yarn and llama3")
+    options: Json = {"layout": "half", "base": rope.pop("rope_theta", 10000.0)}
+    length = rope.pop("original_max_position_embeddings", c["max_position_embeddings"])
+    fixed: Json = {"partial_rotary_factor": 1.0}
+    if kind != "default":
+        options |= {"scaling": kind, "factor": rope.pop("factor")}
+        options["train_length"] = c.get("original_max_position_embeddings") or length
+    if kind == "yarn":
+        gain = 0.1 * math.log(max(options["factor"], 1)) + 1
+        fixed |= {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": gain}
+    if kind == "llama3":
+        fixed |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    if unknown := sorted(rope.keys() - fixed.keys()):
+        raise ValueError(f"the RoPE parameter {unknown[0]} is not supported")
+    only(rope, **fixed)
+    return posenc.join_spec("rope", options)
+
+
+def read_weights(path: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
+    """A file's tensors in float32, under our names. One that has no name here keeps its own, and fails to load."""
+    from safetensors import SafetensorError, safe_open
+
+    names = GPT2_NAMES if kind == "gpt2" else LLAMA_NAMES
+    try:
+        with safe_open(path, "pt") as file:
+            keys = [key for key in file.keys() if not key.endswith(BUFFERS)]  # noqa: SIM118
+    except SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}). Download the model again.") from None
+    for key in keys:
+        # Mapped anew for each tensor and copied, so that the file's pages never add up beside the weights, and a
+        # later change to the file cannot reach the model.
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(key)
+        match = re.fullmatch(r"(?:transformer\.|model\.)?(?:(?:h|layers)\.(\d+)\.)?(.+)\.(weight|bias)", key)
+        if not match or match[2] not in names:
+            yield key, tensor
+            continue
+        name = (f"blocks.{match[1]}." if match[1] else "") + f"{names[match[2]]}.{match[3]}"
+        if kind == "gpt2" and match[1]:  # its matrices are stored as (in, out)
+            tensor = tensor.t()
+        parts = {name.replace("table.weight", "table"): tensor}
+        if ".qkv." in name:
+            parts = {name.replace("qkv", letter): part for letter, part in zip("qkv", tensor.chunk(3))}
+        for name, part in parts.items():
+            yield name, part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
