@@ -142,13 +142,17 @@ def test_flex(kind, queries, causal, window, kv_heads, masks):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("spec", "window"), [("alibi", 0), ("t5", 0), ("rope", 40)])
-def test_compiled_flex_equals_the_fused_kernel(spec, window, device):
+def test_compiled_flex_equals_the_fused_kernel(spec, window, device, monkeypatch):
     torch.compiler.reset()
     model, idx = randomised(spec, n_layer=1, n_embd=64, window=window).to(device), tokens(2, 200).to(device)
     with torch.set_grad_enabled(device == "cuda"):
         expected = model(idx)
         model.flex = True
-        got = torch.compile(model, fullgraph=True)(idx)
+        # Inductor's CPU kernel cannot read a bias that is computed in the same graph. So there, the model is only
+        # traced, and the kernel is compiled on its own.
+        got = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")(idx)
+        monkeypatch.setattr(transformer, "flex_attention", torch.compile(transformer.flex_attention, fullgraph=True))
+        assert_close(model(idx), expected, atol=1e-3, rtol=0)
     assert_close(got, expected, atol=1e-3, rtol=0)
     if device == "cuda":
         ours, theirs = (torch.autograd.grad(y.square().mean(), list(model.parameters())) for y in (got, expected))
