@@ -83,7 +83,7 @@ class Learner:
         if compiled:
             self.net.compile(fullgraph=True, dynamic=False)
         if world.distributed:
-            self.net = DistributedDataParallel(self.net, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.net = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)  # read only now and then: that stalls a GPU
 
     def update(self, step: int, parts: list[Batch], targets: int) -> Tensor:

@@ -17,20 +17,18 @@ from lab.transfer import inherit
 WAY_OUT = "Choose another --out_dir, or discard that run with --overwrite=true."
 
 
-def overwrites(given: dict[str, Any]) -> bool:
-    """A worker that torchrun restarts must resume, whatever its command line says."""
-    return bool(given.get("overwrite")) and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-
-
 def look(given: dict[str, Any]) -> tuple[Checkpoint | None, Checkpoint | None]:
     """The checkpoint to resume from and the one that init_from names. Either may be None."""
     path, init_from = Path(given["out_dir"]), given.get("init_from", "scratch")
     if Path(init_from).resolve() in (path.resolve(), (path / "ckpt.pt").resolve()):
         raise UserError("init_from names this run's own folder. Choose another --out_dir.")
+    overwrite = given.get("overwrite")
+    if overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise UserError("with --max-restarts, --overwrite would discard the run at every restart. Leave it out.")
     config, saved = folder.read_config(path), None
-    if (path / "ckpt.pt").exists() and not (overwrites(given) and config):
+    if (path / "ckpt.pt").exists() and not (overwrite and config):
         saved = checkpoint.load(path / "ckpt.pt")
-    if overwrites(given):
+    if overwrite:
         config = saved = None
     source = None
     if init_from != "scratch":  # a resume does not need the source's weights, which may be gone
@@ -54,14 +52,14 @@ def begin(experiment: Experiment, saved: Checkpoint | None, source: Checkpoint |
     if saved and saved["code_hash"] != code:
         say("warning: model.py or posenc.py has changed since this run began")
         code = "+".join(dict.fromkeys([*saved["code_hash"].split("+"), code]))
-    earlier = saved or (None if overwrites(asdict(s)) else folder.read_config(path))
+    earlier = saved or (None if s.overwrite else folder.read_config(path))
     record = {
         "data_fingerprint": experiment.corpus.fingerprint,
         "code_hash": code,
         "wandb_id": earlier["wandb_id"] if earlier else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
         "versions": folder.versions(),
     }
-    if overwrites(asdict(s)):
+    if s.overwrite:
         folder.clear(path)
     write_json(path / "config.json", asdict(s) | record | {"model_config": asdict(experiment.config)})
     folder.rewind_metrics(path, saved["iter"] if saved else 0)

@@ -1,7 +1,9 @@
 """The processes of one run: one, or many under torchrun."""
 
 import os
+import secrets
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,19 +17,36 @@ from lab.cli import UserError
 T = TypeVar("T")
 
 
+def fresh_store() -> dist.Store:
+    """torchrun's store, under a prefix that is new for this attempt.
+
+    The store outlives a restart, so the new workers would read the dead ones' addresses and hang. Nodes count
+    restarts differently, so rank 0 makes up the prefix, and leaves it under each worker's own random name.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    prefix = name = secrets.token_hex(8)
+    store.set(f"worker/{rank}", name)
+    if rank > 0:
+        prefix = store.get(name).decode()
+        store.add(f"{prefix}/joined", 1)
+    while rank == 0 and store.add(f"{prefix}/joined", 0) < size - 1:
+        for other in range(1, size):
+            store.set(store.get(f"worker/{other}").decode(), prefix)
+        time.sleep(0.05)
+    return dist.PrefixStore(prefix, store)
+
+
 class World:
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.main = self.rank == 0
         self.distributed = "RANK" in os.environ and "MASTER_ADDR" in os.environ
-        self.signal = 0
-        if not self.distributed:
-            self.rank, self.size, self.main = 0, 1, True
-        elif device.type == "mps":
+        self.rank, self.size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if self.distributed else (0, 1)
+        self.main, self.signal = self.rank == 0, 0
+        if self.distributed and device.type == "mps":
             raise UserError("torchrun does not work with device mps. Run one process, or use --device=cpu.")
-        else:
+        if self.distributed:
             # Gradients go by NCCL. Small CPU tensors go by gloo, so that agreeing on them never stalls a GPU.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=fresh_store(), rank=self.rank, world_size=self.size)
 
     def __enter__(self) -> "World":
         return self

@@ -1,5 +1,8 @@
 import os
+import sys
 import tempfile
+
+import pytest
 
 # Set before anything imports wandb or reads the cache folder, and inherited by subprocesses.
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -9,3 +12,21 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["OMP_NUM_THREADS"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="nanopos-test-")
 os.environ["NANOPOS_CACHE"] = _cache.name
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    from scripts import write_text
+
+    return write_text(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, text):
+    """A finished run with dropout, which tests compare with and must not change."""
+    from scripts import train
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    train(out, text, dropout=0.1)
+    return out

@@ -1,0 +1,143 @@
+"""Many processes, the compiler, and kills."""
+
+import pickle
+import random
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from scripts import (
+    finish,
+    flags,
+    free_port,
+    load,
+    logged,
+    metrics,
+    same_weights,
+    start,
+    torchrun,
+    train,
+    wait_for,
+)
+
+from model import GPT, GPTConfig
+
+
+def assert_same_losses(a, b, tolerance=2e-4):
+    for key in ("train_loss", "val_loss"):
+        assert [step for step, _ in metrics(a, key)] == [step for step, _ in metrics(b, key)]
+        assert dict(metrics(a, key)) == pytest.approx(dict(metrics(b, key)), abs=tolerance)
+
+
+def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
+    # 9 sequences: one process takes 3+1 and the other 3+2.
+    settings = {"batch_size": 3, "gradient_accumulation_steps": 3, "eval_interval": 5, "posenc": "t5", "grad_clip": 0.5}
+    train(tmp_path / "one", text, **settings | {"batch_size": 9, "gradient_accumulation_steps": 1})
+    train(tmp_path / "two", text, launcher=torchrun(2), stop_at=15, **settings)
+    train(tmp_path / "two", text, **settings)
+    assert_same_losses(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.slow
+def test_compiled_runs_equal_an_eager_one(tmp_path, text):
+    train(tmp_path / "eager", text, compile="false")
+    for name, launcher in (("alone", ()), ("ddp", torchrun(2))):
+        assert ", compiled" in train(tmp_path / name, text, compile="true", launcher=launcher).err
+        assert_same_losses(tmp_path / "eager", tmp_path / name)
+        saved = load(tmp_path / name)
+        GPT(GPTConfig(**saved["model_config"])).load_state_dict(saved["model"], strict=True)
+
+
+@pytest.mark.slow
+def test_twenty_kills_end_in_identical_weights(tmp_path, text):
+    settings = {"dropout": 0.1, "max_iters": 600, "checkpoint_interval": 3, "eval_interval": 4, "n_embd": 64}
+    out, rng, torn = tmp_path / "killed", random.Random(0), 0
+    train(tmp_path / "whole", text, **settings)
+    for kill in range(20):
+        (out / "ckpt.pt.tmp").unlink(missing_ok=True)
+        lines, process = logged(out), start("train", *flags(out_dir=out, data=text, **settings))
+        try:
+            if kill % 5 == 0:  # from the moment that it starts to rewrite its folder
+                wait_for((out / ".owner").exists, process)
+                time.sleep(rng.uniform(0, 1.5))
+            else:
+                wait_for(lambda lines=lines: logged(out) > lines, process)
+                time.sleep(rng.uniform(0, 0.05))
+            if kill % 2:
+                wait_for((out / "ckpt.pt.tmp").exists, process)
+        finally:
+            process.kill()
+        finish(process, -signal.SIGKILL)
+        torn += (out / "ckpt.pt.tmp").exists()
+    assert torn >= 3 and 0 < load(out)["iter"] < 600
+    train(out, text, **settings)
+    assert same_weights(out, tmp_path / "whole")
+    assert_same_losses(out, tmp_path / "whole", tolerance=0)
+
+
+@pytest.mark.slow
+def test_sigterm_under_torchrun_saves(tmp_path, text):
+    settings = flags(out_dir=tmp_path, data=text, max_iters=10**6, checkpoint_interval=10**6)
+    agent = start("train", *settings, launcher=torchrun(2))
+    try:
+        wait_for(lambda: logged(tmp_path) > 2, agent)
+    finally:
+        agent.terminate()
+    assert "the same command again" in finish(agent, None).err
+    assert load(tmp_path)["iter"] == metrics(tmp_path, "train_loss")[-1][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_killed_worker_is_restarted_from_the_last_checkpoint(tmp_path, text, nodes):
+    settings = {"max_iters": 300, "checkpoint_interval": 10, "eval_interval": 100}
+    train(tmp_path / "whole", text, launcher=torchrun(2), **settings)
+    rendezvous = ["--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{free_port()}", "--local_addr=127.0.0.1"]
+    launcher = torchrun(2 // nodes, f"--nnodes={nodes}", "--max-restarts=3", *(rendezvous if nodes > 1 else ()))
+    # Each node has a folder and a cache of its own, as machines with no shared disk do.
+    homes = [tmp_path / f"node{i}" for i in range(nodes)]
+    agents = []
+    try:
+        for home in homes:
+            home.mkdir()
+            arguments = flags(out_dir="run", data=text, **settings)
+            agents.append(
+                start("train", *arguments, launcher=launcher, cwd=home, env={"NANOPOS_CACHE": str(home / "c")})
+            )
+        wait_for(lambda: any(logged(home / "run") > 35 for home in homes), *agents)
+        [out] = [home / "run" for home in homes if (home / "run").exists()]
+        reached = logged(out)
+        psutil.Process(agents[homes.index(out.parent) - 1].pid).children()[-1].kill()
+        errors = "".join(finish(agent, None).err for agent in agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [agent.returncode for agent in agents] == [0] * nodes, errors
+    assert int(errors.split("resuming after update ")[1].split()[0]) >= reached - 10
+    assert same_weights(out, tmp_path / "whole") and len(metrics(out, "train_loss")) == 300
+
+
+@pytest.mark.slow
+def test_training_memory_grows_neither_with_the_corpus_nor_over_time(tmp_path):
+    sizes = {}
+    for name, tokens in (("small", 10**5), ("large", 15 * 10**7)):
+        data, out = tmp_path / name, tmp_path / f"{name}-run"
+        data.mkdir()
+        for split, count in (("train", tokens), ("val", 10**4)):
+            torch.randint(256, (count,), dtype=torch.int16).numpy().tofile(data / f"{split}.bin")
+        (data / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 256, "itos": {i: chr(i + 32) for i in range(256)}}))
+        process = start(
+            "train",
+            *flags(out_dir=out, data=data, max_iters=10**6, batch_size=32),
+            env={"NANOPOS_CACHE": str(data / ".c")},
+        )
+        try:
+            for step in (200, 1000):
+                wait_for(lambda out=out, step=step: logged(out) > step, process)
+                sizes[name, step] = psutil.Process(process.pid).memory_info().rss
+        finally:
+            process.terminate()
+        finish(process, 143)
+    assert max(sizes.values()) - sizes["small", 200] < 60e6, sizes  # the large corpus is 300 MB

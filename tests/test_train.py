@@ -1,0 +1,148 @@
+"""train.py in real processes."""
+
+import json
+import math
+import resource
+import shutil
+import signal
+
+import pytest
+import torch
+from scripts import finish, flags, load, logged, metrics, run, same_weights, snapshot, start, train, wait_for
+
+from lab.checkpoint import load_model
+from lab.cli import UserError
+from lab.device import choose_compile, choose_device, out_of_memory
+
+
+def test_the_default_text_from_training_to_a_sample(tmp_path):
+    small = [
+        "--max_iters=9",
+        "--eval_interval=10",
+        "--n_layer=1",
+        "--n_embd=16",
+        "--block_size=16",
+        "--eval_tokens=999",
+    ]
+    done = run(
+        "train", "config/rope.py", *small, "--wandb=disabled", "--device=cpu", cwd=tmp_path, env={"CXX": "absent"}
+    )
+    [out] = (tmp_path / "out").iterdir()
+    assert "eager (no C++ compiler)" in done.err
+    assert all(words in done.out for words in ("bits/byte", "16x    256 tokens", "Shuffling", "A sample", "eval.py"))
+    assert load(out)["iter"] == 9 and [step for step, _ in metrics(out, "val_bpb")] == [9]
+    ratio = metrics(out, "val_loss")[0][1] / metrics(out, "val_bpb")[0][1] / math.log(2)
+    assert 2.5 < ratio < 3.5  # bytes a token
+    config = json.loads((out / "config.json").read_text())
+    assert config["n_layer"] == 1 and config["data"] == "sotu" and config["versions"]["torch"] and config["code_hash"]
+    assert "base=10000.0:layout=interleaved" in load(out)["model_config"]["posenc"]
+    assert run("sample", "--prompt=a=b", "--max_new_tokens=30", cwd=tmp_path).out.startswith("a=b")
+
+
+def test_a_resume_with_other_intervals_equals_an_uninterrupted_run(tmp_path, text, trained):
+    assert "without --stop_at" in train(tmp_path, text, dropout=0.1, stop_at=10).err
+    assert load(tmp_path)["iter"] == 10
+    with open(tmp_path / "metrics.jsonl", "a") as file:  # as after a crash
+        file.write('{"iter": 11, "train_loss": 9.0}\n{"iter": 12, "train_l')
+    assert "resuming after update 10" in train(tmp_path, text, dropout=0.1, eval_interval=3, checkpoint_interval=7).err
+    assert same_weights(tmp_path, trained) and metrics(tmp_path, "train_loss") == metrics(trained, "train_loss")
+
+
+def test_a_used_folder_is_left_alone_unless_overwritten(tmp_path, text, trained):
+    out = shutil.copytree(trained, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    before = snapshot(out)
+    assert "already finished" in train(out, text, dropout=0.1).err
+    assert "dropout was 0.1, now 0.2" in train(out, text, dropout=0.2, status=2).err
+    assert "n_head" in train(out, text, n_head=3, overwrite=True, status=2).err
+    assert "every restart" in train(out, text, overwrite=True, env={"TORCHELASTIC_MAX_RESTARTS": "3"}, status=2).err
+    assert snapshot(out) == before
+    train(out, text, overwrite=True, optimizer="adamw", dtype="float16", max_iters=4)
+    assert len(metrics(out, "lr")) == 4 and load(out)["scaler"] and (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_foreign_folder_is_never_overwritten(tmp_path, text):
+    torch.save({"model": {}, "iter_num": 5}, tmp_path / "ckpt.pt")
+    before = snapshot(tmp_path)
+    assert "another program" in train(tmp_path, text, overwrite=True, status=2).err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_full_disk_and_changed_data_leave_the_checkpoint_whole(tmp_path, text):
+    data, out = shutil.copytree(text, tmp_path / "data"), tmp_path / "run"
+    train(out, data, stop_at=5)
+    before = (out / "ckpt.pt").read_bytes()
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+
+    full = run("train", *flags(out_dir=out, data=data), preexec_fn=limit_files, status=2)
+    assert "cannot write" in full.err and not list(out.glob("*.tmp"))
+    (data / "0.txt").write_text("a dog bit my man so well. " * 50)
+    assert "the data differ" in train(out, data, status=2).err
+    assert "has changed since training" in run("eval", out, status=2).err
+    assert (out / "ckpt.pt").read_bytes() == before
+    shutil.rmtree(data)
+    assert load_model(out)[1].decode(load_model(out)[1].encode("a dog")) == "a dog"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_a_second_run_is_refused(tmp_path, text, number):
+    process = start("train", *flags(out_dir=tmp_path, data=text, max_iters=10**6, checkpoint_interval=1))
+    try:
+        wait_for(lambda: logged(tmp_path) > 2, process)
+        if number == signal.SIGINT:
+            assert f"in use by process {process.pid}" in train(tmp_path, text, max_iters=10**6, status=2).err
+        wait_for((tmp_path / "ckpt.pt.tmp").exists, process)  # inside a save
+    finally:
+        process.send_signal(number)
+    assert "the same command again" in finish(process, 128 + number).err
+    assert load(tmp_path)["iter"] == metrics(tmp_path, "train_loss")[-1][0]
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, text):
+    done = train(tmp_path, text, weight_decay=1e5, checkpoint_interval=1, status=1)
+    assert "diverged" in done.err and "Traceback" not in done.err
+    assert 0 < load(tmp_path)["iter"] < 20 and all(t.isfinite().all() for t in load(tmp_path)["model"].values())
+    assert all(math.isfinite(loss) for _, loss in metrics(tmp_path, "train_loss"))
+
+
+def test_a_mistake_leaves_no_folder(tmp_path):
+    assert "absent.txt" in train(tmp_path / "run", tmp_path / "absent.txt", status=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_out_of_memory_names_the_setting():
+    with pytest.raises(UserError, match="out of memory. Lower batch_size"), out_of_memory("Lower batch_size."):
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="size"), out_of_memory("Lower batch_size."):
+        torch.ones(2) + torch.ones(3)
+
+
+def test_device_and_compile_choices(monkeypatch):
+    cpu = choose_device("cpu")
+    assert choose_compile("auto", cpu, 1e12, 600)[0] is False
+    for name in ("tpu", "cuda:99", "cuda:x"):
+        with pytest.raises(UserError, match="device"):
+            choose_device(name)
+    monkeypatch.setenv("CXX", "absent")
+    assert choose_compile("auto", cpu, 1e18, 10**6) == (False, "no C++ compiler")
+    with pytest.raises(UserError, match="--compile=false"):
+        choose_compile("true", cpu, 1, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(
+    "extra", [{"dtype": "float16"}, {"compile": "true"}, {"compile": "true", "flex": True}, {"torchrun": True}]
+)
+def test_gpu_runs_follow_the_cpu(tmp_path, text, extra):
+    from scripts import torchrun
+
+    shape, extra = {"posenc": "t5", "n_embd": 64}, dict(extra)
+    launcher = torchrun(min(2, torch.cuda.device_count())) if extra.pop("torchrun", False) else ()
+    train(tmp_path / "cpu", text, **shape)
+    train(tmp_path / "gpu", text, device="cuda", launcher=launcher, **shape, **extra)
+    assert dict(metrics(tmp_path / "gpu", "val_loss")) == pytest.approx(
+        dict(metrics(tmp_path / "cpu", "val_loss")), abs=0.1
+    )
