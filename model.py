@@ -5,6 +5,7 @@ A slot is a token's place in the sequence. Masks follow slots; encodings follow 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,56 +90,62 @@ class Context:
         seen = n >= 0 if self.config.causal else torch.ones_like(n, dtype=torch.bool)
         return seen & (n.abs() < self.config.window) if self.config.window else seen
 
+    def chunks(self, T: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+        """The queries in slots a..b see the keys in lo..hi. Last first, so that later chunks reuse its memory."""
+        S = self.pos.size(1)
+        window = self.config.window or S
+        for a in reversed(range(S - T, S, size)):
+            b = min(a + size, S)
+            yield a, b, max(0, a - window + 1), b if self.config.causal else min(S, b + window - 1)
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float) -> Tensor:
     """softmax(q.k / sqrt(D) + bias) v, by the fastest path that is right. The queries are the last T of S slots."""
-    T, S, encoding, causal = q.size(2), k.size(2), ctx.encoding, ctx.config.causal
-    window, biased = ctx.config.window or S, encoding.overrides("distance_bias")
-    general = encoding.general or (biased and not ctx.consecutive)
-    fused: dict[str, Any] = {"scale": encoding.shape.head_dim**-0.5, "enable_gqa": q.size(1) != k.size(1)}
+    T, S, causal, biased = q.size(2), k.size(2), ctx.config.causal, ctx.encoding.overrides("distance_bias")
+    if ctx.encoding.general or (biased and not ctx.consecutive):
+        return attend_generally(q, k, v, state, ctx, layer, dropout)
+    fused: dict[str, Any] = {"scale": ctx.encoding.shape.head_dim**-0.5, "enable_gqa": q.size(1) != k.size(1)}
 
     # is_causal aligns its mask top-left, so it is right only when there is no past.
-    if not (general or biased) and window >= S and (T in (1, S) or not causal):
+    if not biased and (ctx.config.window or S) >= S and (T in (1, S) or not causal):
         is_causal = causal if T > 1 else False  # a plain bool, even where the compiler has T as a symbol
         return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal, **fused)
 
-    if general:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if fused["enable_gqa"] else x for x in (k, v))
-    else:
-        # Bias and mask depend on distance alone, so one row holds them all: entry r + j is for key j and the r-th
-        # query from the end.
-        n = torch.arange(S - 1, -T, -1, device=q.device)
-        bias = encoding.distance_bias(n, layer)
-        row = torch.where(ctx.visible(n), 0.0 if bias is None else bias, -math.inf).expand(q.size(1), -1)
-        if ctx.flex and not dropout:
-            blocks = create_block_mask(lambda b, h, i, j: ctx.visible(S - T + i - j), None, None, T, S, q.device)
-            row = row.contiguous()
-            return flex_attention(q, k, v, lambda score, b, h, i, j: score + row[h, T - 1 - i + j], blocks, **fused)
-        row = row.type_as(q).contiguous()
-
-    chunks, step = [], min(CHUNK, max(16, 2**21 // S)) if general else CHUNK
-    for a in reversed(range(S - T, S, step)):  # the largest first, so that the rest fit in the memory that it frees
-        b = min(a + step, S)  # the queries in slots a..b see the keys in slots lo..hi
-        lo, hi = max(0, a - window + 1), b if causal else min(S, b + window - 1)
-        qc, kc, vc = (
-            (q, k, v)
-            if step >= T and hi - lo == S
-            else (q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi])
-        )
-        if general:
-            q_pos, k_pos = ctx.pos[:, None, a:b, None], ctx.pos[:, None, None, lo:hi]
-            chunk = posenc.Chunk(qc.float(), kc.float(), q_pos, k_pos, None if state is None else state[:, :, lo:hi])
-            n = torch.arange(a, b, device=q.device)[:, None] - torch.arange(lo, hi, device=q.device)
-            with torch.autocast(q.device.type, enabled=False):
-                weights = encoding.score(chunk, layer).masked_fill(~ctx.visible(n), -math.inf).softmax(-1)
-            chunks.append(F.dropout(weights, dropout).type_as(v) @ vc)
-            continue
+    # Bias and mask depend on distance alone, so one row holds them all: entry r + j is for key j and the r-th query
+    # from the end.
+    n = torch.arange(S - 1, -T, -1, device=q.device)
+    bias = ctx.encoding.distance_bias(n, layer)
+    row = torch.where(ctx.visible(n), 0.0 if bias is None else bias, -math.inf).expand(q.size(1), -1).contiguous()
+    if ctx.flex and not dropout:
+        blocks = create_block_mask(lambda b, h, i, j: ctx.visible(S - T + i - j), None, None, T, S, q.device)
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + row[h, T - 1 - i + j], blocks, **fused)
+    row, parts = row.type_as(q), []
+    for a, b, lo, hi in ctx.chunks(T, CHUNK):
+        qc, kc, vc = q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi]
         mask = row[None, :, S - b + lo : S - a + hi - 1].unfold(-1, hi - lo, 1)  # a view, with the queries reversed
         if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask
-            chunks.append(F.scaled_dot_product_attention(qc.flip(2), kc, vc, mask, dropout, **fused).flip(2))
+            parts.append(F.scaled_dot_product_attention(qc.flip(2), kc, vc, mask, dropout, **fused).flip(2))
         else:
-            chunks.append(F.scaled_dot_product_attention(qc, kc, vc, mask.flip(2).contiguous(), dropout, **fused))
-    return torch.cat(chunks[::-1], 2) if len(chunks) > 1 else chunks[0]
+            parts.append(F.scaled_dot_product_attention(qc, kc, vc, mask.flip(2).contiguous(), dropout, **fused))
+    return torch.cat(parts[::-1], 2) if len(parts) > 1 else parts[0]
+
+
+def attend_generally(
+    q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float
+) -> Tensor:
+    """The encoding gives the scores themselves, in float32, for a few queries at a time."""
+    T, S, groups, parts = q.size(2), k.size(2), q.size(1) // k.size(1), []
+    if groups > 1:
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    for a, b, lo, hi in ctx.chunks(T, min(CHUNK, max(16, 2**21 // S))):
+        qc, kc = q[:, :, a - S + T : b - S + T].float(), k[:, :, lo:hi].float()
+        q_pos, k_pos = ctx.pos[:, None, a:b, None], ctx.pos[:, None, None, lo:hi]
+        chunk = posenc.Chunk(qc, kc, q_pos, k_pos, None if state is None else state[:, :, lo:hi])
+        n = torch.arange(a, b, device=q.device)[:, None] - torch.arange(lo, hi, device=q.device)
+        with torch.autocast(q.device.type, enabled=False):
+            weights = ctx.encoding.score(chunk, layer).masked_fill(~ctx.visible(n), -math.inf).softmax(-1)
+        parts.append(F.dropout(weights, dropout).type_as(v) @ v[:, :, lo:hi])
+    return torch.cat(parts[::-1], 2)
 
 
 class Attention(nn.Module):
@@ -182,7 +189,9 @@ class MLP(nn.Module):
         h = self.up(x)
         if self.gate is not None:
             return self.out(F.silu(self.gate(x)) * h)
-        return self.out(F.relu(h).square() if self.kind == "relu2" else F.gelu(h, approximate="tanh"))
+        if self.kind == "gelu":  # spelt out as in GPT-2, whose logits move by 3e-3 with the fused kernel's rounding
+            return self.out(0.5 * h * (1 + (math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)).tanh()))
+        return self.out(F.relu(h).square())
 
 
 def make_norm(config: GPTConfig) -> nn.Module:

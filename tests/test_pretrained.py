@@ -322,15 +322,8 @@ def test_real_models_equal_transformers(name, yarn, length):
     logits, expected = ours(idx), theirs(idx).logits
     differences = {
         "logits": logits - expected,
-        "first 256 logits": (logits - expected)[:, :256],
         "log-probabilities": logits.log_softmax(-1) - expected.log_softmax(-1),
     }
-    if ours.config.mlp == "gelu":
-        # At a few positions GPT-2 turns the rounding of its GELU into a shift of all logits by more than 1e-3.
-        # So for the whole length, transformers is told to compute that same function with the kernel that we use.
-        print(f"\n{name}, logits with transformers' own GELU: {differences['logits'].abs().max():.1e}")
-        fused = hf.AutoModelForCausalLM.from_pretrained(name, activation_function="gelu_pytorch_tanh")
-        differences["logits"] = logits - fused(idx).logits
     for what, difference in differences.items():
         print(f"\n{name}, yarn={yarn}, {idx.size(1)} tokens, {what}: {difference.abs().max():.1e}")
         assert difference.abs().max() < 1e-3, what
