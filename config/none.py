@@ -1,2 +1,2 @@
-# No encoding: order comes from the causal mask alone.
+# Order comes from the causal mask alone.
 posenc = "none"

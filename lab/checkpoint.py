@@ -81,10 +81,8 @@ def load(run: str | Path) -> Checkpoint:
 
 
 def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
-    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random numbers
-        model = GPT(GPTConfig(**checkpoint["model_config"]))
     try:
-        model.load_state_dict(checkpoint["model"], assign=True)
+        model = GPT.from_weights(GPTConfig(**checkpoint["model_config"]), checkpoint["model"])
     except RuntimeError as error:
         raise UserError(f"the weights do not fit this model.py and posenc.py. {error}") from None
     return model.eval(), from_state(checkpoint["tokenizer"])

@@ -47,7 +47,7 @@ def memory_needed(c: GPTConfig, batch_size: int) -> tuple[int, int]:
 def check_model(config: GPTConfig, s: Settings, device: torch.device) -> None:
     weights, activations = memory_needed(config, s.batch_size)
     if weights + activations > memory_bytes(device):
-        names = "n_embd, n_layer or vocab_size" if weights > activations else "batch_size or block_size"
+        names = "n_embd, n_layer or vocab_size" if weights > memory_bytes(device) / 2 else "batch_size or block_size"
         need, have = (weights + activations) / 1e9, memory_bytes(device) / 1e9
         raise UserError(f"this run needs over {need:,.0f} GB, and the {device.type} has {have:,.0f}. Lower {names}.")
     encoding = posenc.build(config.posenc, config.shape)

@@ -44,6 +44,7 @@ def draw(
     axes: Axes, curves: Sequence[Curve], log_x: bool = True, mark: int | None = None, markers: bool = True
 ) -> None:
     """`mark` is the training length."""
+    shade = min(0.15, 0.6 / max(len(curves), 1))
     for curve in curves:
         points = sorted(curve.points, key=lambda point: point[0])
         xs, ys = [p[0] for p in points], [p[1] for p in points]
@@ -55,7 +56,7 @@ def draw(
         label = " " * curve.label.startswith("_") + textwrap.fill(curve.label, 32)  # a leading _ would hide it
         axes.plot(xs, ys, color=colour(curve.style), linestyle=dashes, marker=marker, markersize=4, label=label)
         low, high = ([p[1] if p[side] is None else p[side] for p in points] for side in (2, 3))
-        axes.fill_between(xs, low, high, color=colour(curve.style), alpha=0.12, linewidth=0)  # type: ignore[arg-type]
+        axes.fill_between(xs, low, high, color=colour(curve.style), alpha=shade, linewidth=0)  # type: ignore[arg-type]
     ticks = sorted({int(point[0]) for curve in curves for point in curve.points})
     if log_x and ticks:
         axes.set_xscale("log", base=2)
@@ -90,6 +91,8 @@ def probe_figure(
     axes.set(title=textwrap.fill(f"{arm}: " * bool(arm) + TITLES[probe][0], 60), xlabel=TITLES[probe][1], ylabel=unit)
     if unit in ("share", "accuracy"):
         axes.set_ylim(-0.02, 1.02)
+    if probe == "decode":
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     if probe == "pairs":
         axes.axhline(0.5, color="0.45", linestyle="--", linewidth=1, label="chance")
     if unit == "nats/token gained":  # or else noise around zero would fill the figure

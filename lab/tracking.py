@@ -53,6 +53,9 @@ class Tracker:
                     self.init("online", s, folder, run_id, config)
                     why = self.run.url
                 except Exception as error:
+                    import wandb
+
+                    wandb.teardown()  # or the failed attempt keeps the id in use
                     mode, why = "offline", f"going online failed: {error}"
             if mode == "offline":
                 self.init("offline", s, folder, run_id, config)

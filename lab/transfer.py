@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import posenc
-from lab.checkpoint import Checkpoint
+from lab.checkpoint import Checkpoint, unpack
 from lab.cli import UserError
-from model import GPT, GPTConfig
+from model import GPT
 
 SHAPE = ("n_layer", "n_head", "n_embd", "bias", "n_kv_head", "mlp", "mlp_width", "norm", "qk_norm")
 TEXT = ("data", "tokenizer", "vocab_size", "text_key", "text_encoding")
@@ -62,8 +62,7 @@ def convert_rope(model: GPT, layout: str) -> GPT:
 @torch.no_grad()
 def take_weights(model: GPT, source: Checkpoint) -> str:
     """Copy the source's weights into a new model, and say which."""
-    old = GPT(GPTConfig(**source["model_config"]))
-    old.load_state_dict(source["model"])
+    old, _ = unpack(source)
     notes = [f"kept all {sum(not name.startswith('posenc.') for name in source['model'])} tensors of the trunk"]
     before, after = old.posenc, model.posenc
     if isinstance(before, posenc.Rope) and isinstance(after, posenc.Rope) and before.layout != after.layout:

@@ -60,7 +60,8 @@ def refuse_crop(extension: Extension) -> None:
 def position(s: Subject) -> Iterator[Row]:
     """The loss along one window, in stretches that end at x."""
     L, longest = s.block_size, max(s.lengths)
-    edges = sorted({min(longest, max(1, round(L * 2 ** (k / 2)))) for k in range(-8, 2 * longest.bit_length())})
+    doublings = [-3, -2, -1, *(k / 2 for k in range(2 * longest.bit_length()))]  # finer past the training length
+    edges = sorted({min(longest, max(1, round(L * 2**k))) for k in doublings})
     draw = s.draw(s.samples, s.reach, s.reach)
     inputs, targets = examples(np.stack(draw.spans), mask_id(s.model))
     for extension in s.extensions:

@@ -19,7 +19,7 @@ NO_SPACES = "the text has no spaces, so each token counts as a word"
 
 def word_windows(s: Subject, spaces: bool) -> tuple[Draw, list[list[Word]]]:
     """Spans of at most the training length that end with a whole word, the target; and their words."""
-    size = min(s.block_size, longest(s.documents))
+    size = min(s.block_size, max(s.lengths), longest(s.documents))
     slack = min(16, longest(s.documents) - size)  # room to step back to the end of a word
     raw, draw, all_words = s.draw(8 * s.samples, size + slack, 16), Draw([], []), []
     for span, document in zip(raw.spans, raw.documents):

@@ -32,7 +32,7 @@ def table_pictures(table: Tensor, added: bool, folder: Path) -> None:
     figure, [[axes]] = figures.new_figure()
     limit = float(table.abs().quantile(0.995))
     figure.colorbar(
-        axes.imshow(table.T, aspect="auto", cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+        axes.imshow(table.T.numpy(), aspect="auto", cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     )
     axes.set(
         title="What is added to a token" if added else "A query of ones, turned", xlabel="position", ylabel="channel"
@@ -46,12 +46,17 @@ def table_pictures(table: Tensor, added: bool, folder: Path) -> None:
 
 def attention_picture(weights: Tensor, folder: Path) -> None:
     layers = np.unique(np.linspace(0, len(weights) - 1, 4).round().astype(int))
-    figure, grid = figures.new_figure(1, len(layers), (1.5 + 2.4 * len(layers), 3.6), sharey=True)
-    for axes, layer in zip(grid[0], layers):
+    columns = 2 if len(layers) == 4 else 1
+    figure, grid = figures.new_figure(len(layers) // columns, columns, (6, 4.8), sharex=True, sharey=True)
+    for axes, layer in zip(grid.flat, layers):
         head_curves(axes, weights[layer].clamp(min=1e-5))
-        axes.set(title=f"layer {layer + 1}", xlabel="distance", yscale="log", xscale="symlog", xlim=(0, None))
-        axes.xaxis.set_major_formatter("{x:g}")
-    grid[0, 0].set_ylabel("mean weight")
+        axes.set(title=f"layer {layer + 1}", yscale="log", xscale="symlog", xlim=(0, None))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
+    for axes in grid[-1]:
+        axes.set_xlabel("distance")
+    figure.supylabel("mean weight", fontsize=11)
     figure.suptitle("Attention by distance")
     figures.save(figure, folder / "inspect-attention.png")
 
@@ -64,7 +69,7 @@ def terms_picture(terms: Tensor, causal: bool, folder: Path) -> None:
     limit = float(terms[..., seen].abs().quantile(0.99))
     figure, grid = figures.new_figure(terms.size(1), 4, (9, 1 + 1.9 * terms.size(1)), sharex=True, sharey=True)
     for (head, term), axes in np.ndenumerate(grid):
-        image = axes.imshow(terms[term, head], cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+        image = axes.imshow(terms[term, head].numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
         query, key = (("content", "position")[side] for side in divmod(term, 2))
         axes.set(title=f"{query} to {key}" * (head == 0), ylabel=f"head {head}: query" * (term == 0))
     figure.colorbar(image, ax=grid, label="logit, less its row's mean", shrink=0.6)

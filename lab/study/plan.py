@@ -74,7 +74,9 @@ def staleness(run: Run, experiment: Experiment) -> str:
 
 
 def check(study: Study) -> Plan:
-    options, runs = study.options, {run.folder: run for run in sorted(study.runs, key=lambda run: run.seed)}
+    options, runs = study.options, dict[Path, Run]()
+    for run in sorted(study.runs, key=lambda run: run.seed):  # so that an interrupted study has whole seeds
+        runs.setdefault(run.folder, run)
     device = choose_device(study.runs[0].given.get("device", "auto"))
     extensions = [str(Extension.parse(spec)) for spec in options.extend or ["plain"]]
     sources = {
@@ -117,7 +119,7 @@ def check(study: Study) -> Plan:
         names = [str(device)]
     devices = [names[i % len(names)] for i in range(options.jobs or len(names))]
     # From the whole study, not from what is left of it: the number of threads changes the rounding.
-    return Plan(jobs, devices, max(1, cores // len(devices)))
+    return Plan(jobs, devices, int(os.environ.get("OMP_NUM_THREADS") or max(1, cores // len(devices))))
 
 
 def flops_per_second(device: torch.device, threads: int) -> float:

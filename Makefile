@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run ablate test test-slow lint setup
+
+run: setup
+	$(BIN)/python train.py config/rope.py
+
+ablate: setup
+	$(BIN)/python ablate.py
+
+test: .venv/test.stamp
+	$(BIN)/python -m pytest -q -n 2 -m "not slow and not hub"
+
+# Compilers, torchrun, kills, the wheel and the real pretrained models.
+test-slow: .venv/test.stamp
+	$(BIN)/python -m pytest -q -n 2 -m "slow or hub"
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/run.stamp
+
+.venv/run.stamp: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/test.stamp: .venv/run.stamp
+	$(BIN)/pip install -c constraints.txt -e ".[test]"
+	touch $@

@@ -1,0 +1,11 @@
+question = "Which encodings and extension methods really reach past the training length?"
+data = "recall"  # the settings of config/recall.py
+tokenizer = "char"
+n_layer = 2
+n_embd = 64
+block_size = 64
+batch_size = 32
+max_iters = 1000
+eval_tokens = 16384
+probes = ["recall"]
+samples = 16

@@ -1,0 +1,221 @@
+"""Each probe on a control whose answer is known."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from models import randomised
+from scipy import stats
+
+from data.recall import SYMBOLS
+from data.tokenizer import ByteTokenizer
+from lab.cli import UserError
+from lab.extend import Extension
+from lab.probes import internals
+from lab.probes.decode import decode
+from lab.probes.length import chunked, length, position
+from lab.probes.order import order, own_texts, pairs
+from lab.probes.pictures import inspect
+from lab.probes.recall import recall
+from lab.probes.run import MEASURES, choose_lengths, usual_lengths
+from lab.probes.subject import Subject, halves
+from lab.probes.words import REORDERINGS, split_sentences, split_words
+from lab.stats import bootstrap, mean_interval
+from model import GPT, GPTConfig
+from posenc import ENCODINGS
+
+BYTES = ByteTokenizer()
+
+
+def documents(count=10, spaces=True):
+    rng = np.random.default_rng(0)
+
+    def sentence():
+        return (" " * spaces).join("".join(rng.choice(list(SYMBOLS[:52]), rng.integers(1, 4))) for _ in range(8)) + "."
+
+    return [np.array([256, *(" " * spaces).join(sentence() for _ in range(50)).encode()]) for _ in range(count)]
+
+
+def subject(posenc="rope", model=None, text=None, samples=8, **config):
+    config = {"vocab_size": 257 + (not config.get("causal", True)), "block_size": 64} | config
+    return Subject(
+        model or randomised(posenc, **config), BYTES, text or documents(), [8, 64, 128, 256], 256, samples=samples
+    )
+
+
+def values(rows):
+    return [row.value for row in rows]
+
+
+@pytest.mark.parametrize("blind", [{"n_layer": 1}, {"causal": False}])
+@pytest.mark.parametrize("spaces", [True, False])
+def test_reordering_costs_nothing_without_an_encoding(blind, spaces):
+    rows = list(order(subject("none", text=documents(spaces=spaces), samples=2, **blind)))
+    assert {row.variant for row in rows} == set(REORDERINGS) and max(map(abs, values(rows))) < 1e-5
+    assert all(("no spaces" in row.note) != spaces for row in rows)
+    assert abs(next(order(subject("rope", text=documents(spaces=spaces), samples=2, **blind))).value) > 1e-3
+
+
+def test_reorderings_move_whole_words():
+    tokens = np.array(list(b"x a bb. ccc d!\n\ne"))
+    words = split_words(BYTES, tokens, True)
+    sentences = split_sentences(BYTES, tokens, words[1:-1])
+    texts = {
+        name: bytes(tokens[sum(move(sentences, np.random.default_rng(0)), [])].tolist())
+        for name, move in REORDERINGS.items()
+    }
+    shuffled = texts.pop("shuffle")
+    assert texts == {"reverse": b" d! ccc bb. a", "swap": b" bb. a d! ccc", "sentence": b" ccc d! a bb."}
+    assert sorted(shuffled.split()) == [b"a", b"bb.", b"ccc", b"d!"] and shuffled != b" a bb. ccc d!"
+
+
+def test_a_blind_masked_model_ties_every_pair():
+    blind = subject("none", causal=False, samples=1)
+    assert values(pairs(blind)) == [0.5, 0.5, 0.5, None]
+    a, b = values(own_texts(blind, ["dog bit man", "man bit dog"]))
+    c, d = values(own_texts(subject("rope", causal=False), ["dog bit man", "man bit dog"]))
+    assert a == pytest.approx(b, abs=1e-3) and abs(c - d) > 0.01
+
+
+def test_own_texts_get_their_log_probability():
+    s, x = subject(), torch.tensor([256, *b" a b"])
+    expected = -s.model(x[None, :-1])[0].log_softmax(-1)[range(4), x[1:]].sum().item()
+    assert values(own_texts(s, ["a b"])) == pytest.approx([expected])
+
+
+def test_a_model_that_ignores_context_is_flat():
+    fresh = GPT(GPTConfig(257, 64, 2, 2, 16)).eval()  # its blocks are the identity
+    rows = list(length(subject(model=fresh)))
+    assert np.ptp(values(rows)) < 1e-6 and len({row.targets for row in rows}) == 1 and rows[0].n == 8
+    assert np.ptp(values(chunked(subject(model=fresh)))) < 1e-6
+    assert np.ptp(values(length(subject()))) > 0.01
+
+
+def test_the_length_probes_equal_a_direct_computation():
+    s = replace(subject(), extensions=[Extension(), Extension("crop")])
+
+    def losses(draw):
+        x = torch.from_numpy(np.stack(draw.spans))
+        return -s.model(x[:, :-1]).log_softmax(-1).gather(-1, x[:, 1:, None]).detach()
+
+    rows = {row.key: row.value for row in (*length(s), *position(s), *chunked(s))}
+    assert rows["length", "plain", 256] == pytest.approx(losses(s.draw(8, 256, 64))[:, -64:].mean().item())
+    assert rows["length", "crop", 256] == rows["length", "plain", 64]
+    assert rows["position", "plain", 64] == pytest.approx(losses(s.draw(8, 256, 256))[:, 32:64].mean().item())
+    assert rows["chunked", "plain", 256] == pytest.approx(losses(s.draw(4, 256, 256)).mean().item())
+    assert rows["chunked", "crop", 256] is None
+
+
+def test_targets_lie_in_one_document_and_do_not_depend_on_the_model():
+    assert not any(256 in span[1:] for span in subject().draw(1000, 256, 16).spans)
+    others = (subject("alibi", block_size=32), replace(subject(), lengths=[64]))
+    assert {next(length(s)).targets for s in (subject(), *others)} == {next(length(subject())).targets}
+    assert next(length(replace(subject(), reach=300))).targets != next(length(subject())).targets
+
+
+def test_what_does_not_fit_is_not_applicable_with_its_reason():
+    s = replace(subject("learned"), extensions=[Extension(), Extension("linear"), Extension("yarn")])
+    rows = {row.key: row for probe in (length, position) for row in probe(s)}
+    for probe in ("length", "position"):
+        assert rows[probe, "plain", 64].value and rows[probe, "linear", 256].value
+        assert rows[probe, "plain", 128].value is None and "only 64 positions" in rows[probe, "plain", 128].note
+        assert rows[probe, "yarn", 64].value is None and "yarn" in rows[probe, "yarn", 64].note
+
+
+def test_a_length_that_the_text_cannot_supply():
+    assert usual_lengths(128) == [8, 16, 32, 64, 128, 256, 512, 1024, 2048]
+    assert choose_lengths([np.zeros(600)], usual_lengths(128), [32]) == ([32], 512)
+    with pytest.raises(UserError, match="can supply is 599"):
+        choose_lengths([np.zeros(600)], usual_lengths(128), [600])
+
+
+class Copier(GPT):
+    """Predicts what followed its last four tokens, if they stood together at most `reach` tokens back."""
+
+    def __init__(self, reach):
+        super().__init__(GPTConfig(257, 64, 1, 1, 2, "none"))
+        self.reach = reach
+
+    def hidden(self, idx):
+        guess, grams = torch.zeros_like(idx), torch.nn.functional.pad(idx, (3, 0)).unfold(1, 4, 1)
+        for back in range(1, min(self.reach + 1, idx.size(1))):
+            match = (grams[:, back:] == grams[:, :-back]).all(-1)
+            guess[:, back:] = torch.where(match, idx[:, 1 : idx.size(1) - back + 1], guess[:, back:])
+        return guess[..., None]
+
+    def logits(self, x):
+        return 30.0 * torch.nn.functional.one_hot(x[..., 0], 257) * (x > 0)
+
+
+@pytest.mark.parametrize("synthetic", [False, True])
+@pytest.mark.parametrize("reach", [8, 32, 127, 128])
+def test_a_perfect_copier_recalls_up_to_its_reach_and_no_further(synthetic, reach):
+    rows = list(recall(replace(subject(model=Copier(reach)), synthetic=synthetic)))
+    plain = [row for row in rows if row.variant == "plain"]
+    assert [row.x for row in plain] == [16, 32, 64, 128]
+    perfect = 1 if synthetic else math.log(257)
+    assert values(plain) == pytest.approx([perfect * (row.x <= reach) for row in plain], abs=1e-3, rel=0.1)
+    assert all(("cannot recall" in row.note) == (reach < 16) for row in plain)
+    assert values(row for row in rows if row.variant == "chance") == [1 / 64] * 4 * synthetic
+
+
+def test_the_read_out_finds_an_added_position_and_nothing_else():
+    added, absent = ({row.key[1:]: row.value for row in decode(subject(name))} for name in ("learned", "none"))
+    assert absent["chance", 0] == 16 and absent["readout", 0] == pytest.approx(16, rel=0.1)
+    assert added["readout", 0] < 4
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_batch_size_changes_no_result(causal):
+    s = subject("alibi", samples=1, causal=causal)
+    for probe in MEASURES.values():
+        small, large = (list(probe(replace(s, batch_tokens=size))) for size in (150, 10**5))
+        assert [row.key for row in small] == [row.key for row in large]
+        assert values(small) == pytest.approx(values(large), abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_halves_share_no_text(count):
+    first, second = halves(np.split(np.arange(1000), count))
+    assert sorted(np.concatenate(first + second)) == list(range(1000)) and sum(map(len, first)) == 500
+
+
+def test_intervals_agree_with_scipy():
+    a, b = [3.1, 2.9, 3.4], [3.0, 2.7, 3.35]
+    expected = stats.ttest_rel(a, b).confidence_interval(0.95)
+    assert mean_interval(list(np.subtract(a, b)))[1:] == pytest.approx(tuple(expected))
+    assert mean_interval([1, 2, 3]) == pytest.approx((2, -0.48414, 4.48414), abs=1e-5)
+    assert mean_interval([2.0]) == bootstrap([4.0], [2]) == (2, None, None)
+
+
+def test_the_bootstrap_covers_95_percent_when_tokens_are_correlated():
+    rng, counts = np.random.default_rng(0), np.arange(20, 32)
+    intervals = [bootstrap(rng.normal(size=12) * counts, counts) for _ in range(600)]
+    assert 0.92 < np.mean([low < 0 < high for _, low, high in intervals]) < 0.98
+
+
+@pytest.mark.parametrize("config", [{}, {"bias": True, "qk_norm": False}, {"norm": "rmsnorm", "n_kv_head": 2}])
+@torch.no_grad()
+def test_the_four_terms_add_up_to_the_real_attention(config):
+    model, x = randomised("sinusoidal", **config), torch.arange(16)
+    logits = internals.four_terms(model, x).sum((0, 1)).masked_fill(torch.ones(16, 16).triu(1).bool(), -math.inf)
+    expected = torch.stack([logits.softmax(-1).diagonal(-n, 1, 2)[:, -8:].mean(-1) for n in range(8)], 1)
+    torch.testing.assert_close(internals.attention_by_distance(model, x[None])[0], expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_score_by_distance():
+    assert internals.score_by_distance(randomised("alibi"), 3)[0].tolist() == pytest.approx([0, -0.25, -0.5], abs=1e-5)
+    assert all(internals.score_by_distance(randomised(name), 16).isfinite().all() for name in ENCODINGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "drawn"),
+    [("learned", "attention similarity table terms"), ("fox", "attention score"), ("none", "attention")],
+)
+def test_inspect_draws_what_applies(tmp_path, name, drawn):
+    rows = list(inspect(subject(name, samples=1), tmp_path))
+    assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.iterdir()) == drawn.split()
+    assert rows and all(row.note and row.variant not in drawn for row in rows)

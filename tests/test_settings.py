@@ -1,0 +1,164 @@
+import math
+import subprocess
+import sys
+from dataclasses import asdict
+from typing import get_args
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripts import ROOT, TINY, run
+
+import posenc
+from lab.cli import UserError
+from lab.experiment import plan
+from lab.settings import FIELDS, Settings, convert, folder_name, parse, read_config, resolve
+from model import GPTConfig
+
+SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+
+
+def test_flags_in_every_spelling():
+    given = parse(["rope", "--dropout=0", "--learning_rate", "1e-3", "--compile=false", "--max-iters", "1e3", "--bias"])
+    s = resolve(given)
+    assert (s.dropout, s.learning_rate, s.compile, s.max_iters, s.bias) == (0.0, 1e-3, "false", 1000, True)
+    assert parse(["--data=a=b-c", "--compile=False"])["data"] == "a=b-c"
+
+
+def test_later_sources_win_and_presets_are_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("import math\n_half = 3\nn_layer = 2 * _half\nn_head = 2\ncompile = False\n")
+    s = resolve(parse(["config/alibi.py", "gpu", "mine.py", "--n_head=1"]))
+    assert (s.posenc, s.n_embd, s.n_layer, s.n_head, s.compile) == ("alibi", 512, 6, 1, "false")
+
+
+@pytest.mark.parametrize(
+    ("argv", "name"),
+    [
+        ([], "rope"),
+        (["config/rope.py", "--seed=2"], "rope-seed=2"),
+        (["rope", "--seed=0", "--stop_at=3", "--eval_interval=7", "--device=cpu", "--wandb=offline"], "rope"),
+        (["rope", "gpu", "--seed=1", "--n_layer=2"], "rope-gpu-n_layer=2-seed=1"),
+        (["--posenc=rope:base=500"], "rope+base=500"),
+        (["rope", "--optimizer=adamw", "--learning_rate=0.02"], "rope-learning_rate=0.02-optimizer=adamw"),
+    ],
+)
+def test_folder_names(argv, name):
+    assert parse(argv)["out_dir"].replace("\\", "/") == f"out/{name}"
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["--learning_rte=1"], "Did you mean --learning_rate"),
+        (["--n_layer=-1"], "n_layer takes a whole number of at least 1"),
+        (["--n_layer=2.5"], "n_layer"),
+        (["--learning_rate=nan"], "learning_rate takes a finite number"),
+        (["--weight_decay=inf"], "weight_decay"),
+        (["--dropout=1"], "dropout"),
+        (["--seed=0,1"], "ablate.py"),
+        (["--optimizer=sgd"], "one of muon, adamw"),
+        (["--n_layer"], "expected one argument"),
+        (["roep"], "Did you mean rope"),
+        (["seed=1"], "Flags start with --"),
+        (["elsewhere/rope.py"], "no config file"),
+    ],
+)
+def test_bad_flags(argv, words):
+    with pytest.raises(UserError, match=words):
+        parse(argv)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [("n_layers = 2", "bad.py: unknown setting n_layers. Did you mean n_layer"), ("x = = 1", "SyntaxError")],
+)
+def test_bad_config_files(tmp_path, source, words):
+    (tmp_path / "bad.py").write_text(source)
+    with pytest.raises(UserError, match=words):
+        parse([str(tmp_path / "bad.py")])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"n_embd": 30, "n_head": 4}, "n_embd=30 must be a multiple of n_head=4"),
+        ({"n_embd": 12, "n_head": 4}, "n_embd / n_head must be even"),
+        ({"n_kv_head": 3}, "n_kv_head"),
+        ({"n_embd": 2**20}, "Lower n_embd"),
+        ({"n_layer": 10**12}, "n_layer"),
+        ({"batch_size": 10**11}, "Lower batch_size"),
+        ({"block_size": 50000, "batch_size": 1}, r"has \d+ training tokens, and 50001 are needed"),
+        ({"posenc": "alibbi"}, "Did you mean alibi"),
+        ({"posenc": "rope:bse=1"}, "no option 'bse'"),
+        ({"posenc": "fox", "objective": "mlm"}, "only in causal form"),
+        ({"random_positions": 8}, "at least block_size"),
+        ({"random_positions": 64, "posenc": "learned"}, "the 32 positions of learned"),
+        ({"learning_rate": 0}, "learning_rate"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_by_name(text, changes, words):
+    with pytest.raises((UserError, posenc.EncodingError), match=words):
+        plan(TINY | {"data": str(text)} | changes, None, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("size", ["rope", "gpu", "gpt2_124m", "recall"])
+def test_every_encoding_has_a_preset_that_combines_with_every_size(size):
+    presets = [*posenc.ENCODINGS, "rerope", "p_rope", "rope_partial", "rope_skip"]
+    for name in presets:
+        s = resolve(parse([size, name] if size == "rope" else [name, size]))
+        config = GPTConfig(block_size=s.block_size, n_layer=s.n_layer, n_head=s.n_head, n_embd=s.n_embd)
+        assert posenc.build(s.posenc, config.shape).spec.startswith(read_config(name)["posenc"].split(":")[0])
+
+
+def values(name):
+    field = FIELDS[name]
+    if field.type in (int, float):
+        low, high = field.metadata["low"], min(field.metadata["high"], 2**40)
+        return st.integers(low, high) if field.type is int else st.floats(low, high)
+    if field.type is str:
+        return st.text(min_size=1).filter(lambda text: text not in ("resume", "--"))
+    return st.sampled_from(get_args(field.type) or [True, False])
+
+
+@SEEDED
+@given(st.fixed_dictionaries({}, optional={name: values(name) for name in FIELDS}), st.booleans())
+def test_any_valid_settings_survive_the_command_line(chosen, dashes):
+    argv = [f"--{key.replace('_', '-') if dashes else key}={value}" for key, value in chosen.items()]
+    assert asdict(resolve(parse(argv))).items() >= chosen.items()
+
+
+@SEEDED
+@given(st.sampled_from(list(FIELDS)), st.one_of(st.text(), st.floats().map(str), st.integers(), st.none()))
+def test_any_value_is_read_in_range_or_refused_by_name(name, value):
+    try:
+        result = convert(name, value)
+    except UserError as error:
+        assert name in str(error)
+    else:
+        assert type(result) is type(getattr(Settings, name))
+        if FIELDS[name].type in (int, float):
+            assert math.isfinite(result) and FIELDS[name].metadata["low"] <= result <= FIELDS[name].metadata["high"]
+
+
+@SEEDED
+@given(st.text(max_size=300))
+def test_folder_names_are_safe_and_distinct(path):
+    name, other = (folder_name(["rope"], {"data": path + end}) for end in "/\\")
+    assert name != other and len(name.encode()) < 128 and not set(name) & set('/\\:*?"<>| ')
+
+
+def test_help_lists_every_setting():
+    shown = run("train", "--help").out
+    assert [name for name in FIELDS if f"--{name}" not in shown] == []
+
+
+@pytest.mark.parametrize("script", ["train", "sample", "eval", "ablate", "bench"])
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--nonsense=1", 2)])
+def test_help_and_bad_flags_answer_before_any_heavy_import(script, flag, status):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / f"{script}.py", flag], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status and "argparse" in imported and not imported & {"torch", "numpy"}

@@ -1,0 +1,57 @@
+"""What init_from keeps."""
+
+import pytest
+import torch
+from models import randomised, tokens
+from scripts import metrics, train
+
+from data.tokenizer import ByteTokenizer
+from lab.checkpoint import pack
+from lab.cli import UserError
+from lab.experiment import plan
+from lab.transfer import take_weights
+from model import GPT
+
+
+def continued(text, posenc, /, **given):
+    old = randomised(posenc, vocab_size=257)
+    source = pack(old, ByteTokenizer())
+    new = GPT(plan({"data": str(text), **given}, source, torch.device("cpu")).config).eval()
+    return old, new, take_weights(new, source)
+
+
+@pytest.mark.parametrize(
+    ("posenc", "given", "said"),
+    [
+        ("rope:layout=half:base=500", {"block_size": 64}, "kept all 19 tensors"),
+        ("rope:layout=half", {"posenc": "rope"}, "kept all"),
+        ("rope", {"posenc": "rope:layout=half"}, "from the interleaved pairing to half"),
+        ("sinusoidal:layout=half", {"posenc": "sinusoidal"}, "kept all"),
+        ("t5", {"block_size": 256}, "kept posenc.table"),
+        ("learned", {"block_size": 64}, "kept 16 rows of posenc.table, with 48 new"),
+    ],
+)
+def test_the_new_model_starts_as_the_old_function(text, posenc, given, said):
+    old, new, notice = continued(text, posenc, **given)
+    assert said in notice
+    torch.testing.assert_close(new(tokens(2, 16)), old(tokens(2, 16)), atol=1e-4, rtol=0)
+
+
+def test_dropping_the_encoding_keeps_the_trunk(text):
+    old, new, said = continued(text, "learned", posenc="none")
+    assert "replaced the encoding learned by none; dropped posenc.table" in said
+    assert all(torch.equal(p, old.get_parameter(name)) for name, p in new.named_parameters())
+
+
+@pytest.mark.parametrize(
+    "given", [{"posenc": "sinusoidal:layout=half"}, {"n_embd": 64}, {"objective": "mlm"}, {"tokenizer": "gpt2"}]
+)
+def test_what_the_weights_cannot_follow_is_refused(text, given):
+    with pytest.raises(UserError, match="init_from"):
+        continued(text, "sinusoidal", **given)
+
+
+def test_random_positions_reach_the_model(tmp_path, text, trained):
+    train(tmp_path, text, dropout=0.1, random_positions=512)
+    random, usual = (dict(metrics(out, "train_loss")) for out in (tmp_path, trained))
+    assert random[1] == usual[1] and random[20] != usual[20]  # the same start and batches, but other positions
