@@ -357,7 +357,10 @@ class Rope(Scalable):
         require(self.width % 2 == 0, f"rope's share of the head size n_embd / n_head must be even, not {self.width}")
         self.train_length = self.train_length or self.shape.block_size
         w, self.gain = rope_frequencies(self.width, self.base, self.scaling, self.factor, self.train_length)
-        w[int(self.p * self.width // 2) :] = 0
+        kept = int(self.p * self.width // 2)
+        require(kept > 0, f"rope:p={self.p} keeps none of the {len(w)} frequencies")
+        require(self.skip_every <= self.shape.n_layer, "rope:skip_every is above n_layer, so it would skip no layer")
+        w[kept:] = 0
         self.w = Constant(w)
         self.general = self.rerope > 0 or self.overrides("bias") or type(self).score is not Rope.score
 
