@@ -3,16 +3,20 @@
 python eval.py out/rope
 python eval.py out/rope --probes=length --lengths=128,512,4096 --extend=plain,yarn
 python eval.py out/rope --text "dog bites man" "man bites dog"
+python eval.py config/pretrained.py
 """
 
 import argparse
+import shlex
 import sys
 
 from lab.cli import Parser, UserError, number, say, short_errors
 from lab.probes.options import PROBES, add_probe_flags
+from lab.settings import Settings, folder_name, read_config
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> list[argparse.Namespace]:
+    """One call, or those that a config file lists."""
     parser = Parser("eval", __doc__)
     add = parser.add_argument
     add("run", nargs="?", metavar="RUN", help="a run folder, a checkpoint or hf:owner/name (default: the latest run)")
@@ -30,16 +34,21 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args = parser.read(argv)
     if not all(text.strip() for text in args.text):
         raise UserError("--text needs some words.")
-    return args
+    if not (args.run or "").endswith(".py"):
+        return [args]
+    calls, flags = read_config(args.run).get("calls"), [word for word in argv if word != args.run]
+    if not isinstance(calls, list):
+        raise UserError(f"{args.run} has no list `calls` of eval.py's arguments. Give a run folder.")
+    return [call for line in calls for call in parse([*shlex.split(line), *flags])]
 
 
 if __name__ == "__main__":  # before torch's import, so that --help and a bad flag answer at once
     with short_errors():
-        ARGS = parse(sys.argv[1:])
+        CALLS = parse(sys.argv[1:])
 
 import hashlib
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -51,13 +60,12 @@ from lab import checkpoint, folder
 from lab.device import choose_device, out_of_memory
 from lab.experiment import load_corpus
 from lab.extend import METHODS, Extension
-from lab.files import write_json
+from lab.files import write_json, write_text
 from lab.probes.length import chunked
 from lab.probes.order import own_texts
-from lab.probes.rows import Row, merge, read_results, tables, to_json
+from lab.probes.rows import Row, merge, read_results, tables, to_csv, to_json
 from lab.probes.run import choose_lengths, run_probe, usual_lengths
 from lab.probes.subject import Subject, halves, longest
-from lab.settings import Settings, folder_name
 from model import GPT
 
 
@@ -149,6 +157,7 @@ def evaluate(args: argparse.Namespace) -> None:
             say(f"the earlier results are of other weights, and are kept as {old}")
         kept = merge(earlier, rows)
         write_json(out / "eval.json", to_json(kept, **identity))
+        write_text(out / "results.csv", to_csv([asdict(row) for row in kept]))
         for probe in (probe for probe in probes if not args.no_figures):
             from lab.figures import draw_rows
 
@@ -160,4 +169,5 @@ def evaluate(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     with short_errors(), out_of_memory("Lower --lengths or --batch_size."):
-        evaluate(ARGS)
+        for CALL in CALLS:
+            evaluate(CALL)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from data.errors import DataError
 from lab.cli import UserError
@@ -17,13 +18,13 @@ from lab.cli import UserError
 T = TypeVar("T")
 
 
-def fresh_store() -> dist.Store:
+def fresh_store() -> Any:
     """torchrun's store, under a prefix that is new for this attempt.
 
     The store outlives a restart, so the new workers would read the dead ones' addresses and hang. Nodes count
     restarts differently, so rank 0 makes up the prefix, and leaves it under each worker's own random name.
     """
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(rendezvous("env://"))
     prefix = name = secrets.token_hex(8)
     store.set(f"worker/{rank}", name)
     if rank > 0:
@@ -33,7 +34,7 @@ def fresh_store() -> dist.Store:
         for other in range(1, size):
             store.set(store.get(f"worker/{other}").decode(), prefix)
         time.sleep(0.05)
-    return dist.PrefixStore(prefix, store)
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
 class World:

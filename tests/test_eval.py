@@ -1,5 +1,6 @@
 """eval.py in real processes."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -57,6 +58,12 @@ def test_results_of_other_weights_are_set_aside(tmp_path, trained):
     assert "other weights" in run("eval", out, "--text", "a dog").err
     assert len(rows_of((out / "eval/eval.json").read_text())) == 1
     assert next(out.glob("eval/eval-*.json")).read_bytes() == old
+
+
+def test_a_config_file_lists_calls(tmp_path, trained):
+    (tmp_path / "calls.py").write_text(f"calls = [\"{trained} --text 'a dog'\", \"{trained} --text 'my man'\"]")
+    run("eval", tmp_path / "calls.py", f"--out_dir={tmp_path}")
+    assert [row["variant"] for row in csv.DictReader((tmp_path / "results.csv").open())] == ["a dog", "my man"]
 
 
 def test_masked_training_is_blind_without_an_encoding(tmp_path, text):

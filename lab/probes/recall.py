@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -48,17 +50,22 @@ def recall(s: Subject) -> Iterator[Row]:
         targets[:, : -(size - max(1, size // 4))] = IGNORE
         return s.score_extended(list(zip(window[:, :-1], targets)), extension, hits=s.synthetic)
 
-    rows = []
-    for extension in s.extensions:
-        for x in distances:
-            try:
-                values = score(texts[:, -size:], x, extension)
-                if not s.synthetic:
-                    other = np.roll(texts[:, -size:], len(texts) // 2, 0) if len(texts) > 1 else texts[:, :size]
-                    values = [control - value for control, value in zip(score(other, x, extension), values)]
-                rows.append(draw.row("recall", extension, x, values, "accuracy" if s.synthetic else "nats/token"))
-            except EncodingError as error:
-                rows.append(Row("recall", str(extension), x, note=str(error)))
+    @cache
+    def measure(x: int, extension: Extension) -> list[Floats]:
+        if extension != Extension() and x + size <= L and extension.apply(s.model, L) is s.model:
+            return measure(x, Extension())  # the method changes nothing at this length
+        values = score(texts[:, -size:], x, extension)
+        if s.synthetic:
+            return values
+        other = np.roll(texts[:, -size:], len(texts) // 2, 0) if len(texts) > 1 else texts[:, :size]
+        return [control - value for control, value in zip(score(other, x, extension), values)]
+
+    rows, unit = [], "accuracy" if s.synthetic else "nats/token"
+    for extension, x in product(s.extensions, distances):
+        try:
+            rows.append(draw.row("recall", extension, x, measure(x, extension), unit))
+        except EncodingError as error:
+            rows.append(Row("recall", str(extension), x, note=str(error)))
     inside = [row.value for row in rows if row.x < L and row.value is not None]
     unable = bool(inside) and max(inside) < ENOUGH
     yield from (replace(row, note=CANNOT) if unable and row.value is not None else row for row in rows)

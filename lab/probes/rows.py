@@ -1,5 +1,7 @@
-"""A probe's results: the row, and the rows as a table and as eval.json."""
+"""A probe's results: the row, and the rows as tables, eval.json and CSV."""
 
+import csv
+import io
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -46,6 +48,17 @@ TITLES = {
 
 def to_json(rows: Sequence[Row], **extra: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **extra, "rows": [asdict(row) for row in rows]}
+
+
+def to_csv(records: Sequence[dict[str, Any]]) -> str:
+    def safe(value: object) -> object:  # a spreadsheet would run text that starts like a formula
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+            return f"'{value}"
+        return round(value, 6) + 0 if isinstance(value, float) else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([*records[:1], *(map(safe, r.values()) for r in records)])
+    return text.getvalue()
 
 
 def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:

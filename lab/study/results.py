@@ -1,7 +1,5 @@
 """A study's results, arm by arm and seed by seed, and the comparisons between arms."""
 
-import csv
-import io
 import math
 from dataclasses import asdict, dataclass, field
 from statistics import mean
@@ -9,7 +7,7 @@ from typing import Any
 
 from lab import folder
 from lab.figures import Curve
-from lab.probes.rows import Row, read_results
+from lab.probes.rows import Row, read_results, to_csv
 from lab.settings import Settings
 from lab.stats import Interval, mean_interval
 from lab.study.grid import Run, Study
@@ -133,21 +131,12 @@ def verdict(difference: Interval) -> str:
 
 def as_csv(arms: list[Arm]) -> str:
     """Runs at a rate that was not chosen carry that rate in the arm's name."""
-    columns = ["arm", "seed", "probe", "variant", "x", "value", "low", "high", "n", "unit", "note", "targets"]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
+    records = []
     for arm in arms:
         for outcome in arm.outcomes:
             name = arm.name + f" learning_rate={outcome.run.rate}" * (outcome.run.rate != arm.rate)
             flags = [Row("run", "", 0, note=note) for note in (outcome.problem, outcome.job.stale) if note]
-            for row in (*flags, *outcome.rows.values()):
-                cells = {"arm": name, "seed": outcome.run.seed} | asdict(row)
-                writer.writerow({key: for_spreadsheet(value) for key, value in cells.items()})
-    return text.getvalue()
-
-
-def for_spreadsheet(value: object) -> object:
-    if isinstance(value, float):
-        return round(value, 6) + 0
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+            records += [
+                {"arm": name, "seed": outcome.run.seed} | asdict(row) for row in (*flags, *outcome.rows.values())
+            ]
+    return to_csv(records)
