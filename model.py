@@ -38,6 +38,7 @@ class GPTConfig:
     norm_eps: float = 1e-5
     qk_norm: bool = True
     tie_embeddings: bool = False
+    random_positions: int = 0  # it trains on sorted random ids below this, and lab.scoring gives it such ids too
     window: int = 0  # each layer attends to this many latest keys; 0 means all
     logn: bool = False  # past the training length, sharpen attention by ln(position + 1) / ln(block_size)
 
@@ -120,7 +121,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
         blocks = create_block_mask(lambda b, h, i, j: ctx.visible(S - T + i - j), None, None, T, S, q.device)
         return flex_attention(q, k, v, lambda score, b, h, i, j: score + row[h, T - 1 - i + j], blocks, **fused)
     row, parts = row.type_as(q), []
-    for a, b, lo, hi in ctx.chunks(T, CHUNK):
+    long = T >= 16 * CHUNK and not ctx.config.window  # then larger chunks let the kernel use its largest tiles
+    for a, b, lo, hi in ctx.chunks(T, 2 * CHUNK if long else CHUNK):
         qc, kc, vc = q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi]
         mask = row[None, :, S - b + lo : S - a + hi - 1].unfold(-1, hi - lo, 1)  # a view, with the queries reversed
         if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask

@@ -9,7 +9,6 @@ import posenc
 from data.corpus import Corpus
 from data.loader import Loader
 from data.prepare import prepare
-from data.recall import recall_file
 from data.tokenizer import Tokenizer, from_state
 from lab.checkpoint import Checkpoint
 from lab.cli import UserError
@@ -32,8 +31,6 @@ class Experiment:
 
 
 def load_corpus(s: Settings, tokenizer: Tokenizer | None = None, held_out: bool = False) -> Corpus:
-    if s.data == "recall":
-        return prepare(str(recall_file()), tokenizer or "char")
     return prepare(s.data, tokenizer or s.tokenizer, s.vocab_size, s.text_key, s.text_encoding, held_out)
 
 
@@ -61,7 +58,7 @@ def plan(given: dict[str, Any], source: Checkpoint | None, device: torch.device)
     s = resolve(inherit(source, given) if source else given)
     if s.learning_rate == 0:
         raise UserError("learning_rate must be above 0.")
-    values = {key: getattr(s, key) for key in (*SHAPE, "block_size", "dropout", "posenc")}
+    values = {key: getattr(s, key) for key in (*SHAPE, "block_size", "dropout", "posenc", "random_positions")}
     try:
         config = GPTConfig(**(source["model_config"] if source else {}) | values | {"causal": s.objective == "causal"})
     except ValueError as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from data.tokenizer import Tokenizer
 from lab.extend import Extension
+from lab.scoring import position_ids
 from model import GPT
 
 
@@ -40,11 +41,13 @@ def generate(
 ) -> Iterator[int]:
     model = extension.apply(model, len(prompt) + count - 1)
     L, tokens, new, cache = model.config.block_size, list(prompt), prompt, model.new_cache()
+    ids = position_ids(model, L if extension.name == "crop" else len(prompt) + count - 1)
     for _ in range(count):
         if extension.name == "crop" and cache.length + len(new) > L:
             keep = max(1, L + 1 - int(extension.option or 1)) if cache.length else L
             new, cache = tokens[-keep:], model.new_cache()
-        hidden = model.hidden(torch.tensor([new], device=model.embed.weight.device), cache=cache)
+        pos = None if ids is None else ids[cache.length : cache.length + len(new)]
+        hidden = model.hidden(torch.tensor([new], device=model.embed.weight.device), pos, cache)
         new = [sampler.draw(model.logits(hidden[0, -1]), generator)]
         tokens += new
         yield new[0]

@@ -24,6 +24,15 @@ def mask_id(model: GPT) -> int | None:
     return None if model.config.causal else model.config.vocab_size - 1
 
 
+def position_ids(model: GPT, length: int) -> torch.Tensor | None:
+    """None means consecutive ids. A model trained on random ones is tested on a fixed draw, as in Ruoss et al. 2023."""
+    count, limit = max(length, model.config.block_size), model.config.random_positions
+    if count >= limit:
+        return None
+    ids = np.sort(np.random.default_rng(0).choice(limit, count, replace=False))
+    return torch.from_numpy(ids[:length]).to(model.embed.weight.device)
+
+
 @torch.no_grad()
 def score(
     model: GPT,
@@ -38,12 +47,12 @@ def score(
         by_length[len(inputs)].append(i)
     results = [np.empty(0)] * len(windows)
     for length, indices in by_length.items():
-        rows = max(1, batch_tokens // length)
+        rows, pos = max(1, batch_tokens // length), position_ids(model, length)
         for batch in (indices[a : a + rows] for a in range(0, len(indices), rows)):
             x, y = (torch.from_numpy(np.stack([windows[i][side] for i in batch])).to(device) for side in (0, 1))
             scored, values = y != IGNORE, []
             step = max(1, 2**22 // model.config.vocab_size)  # all logits at once can outweigh the model
-            for hidden, target in zip(model.hidden(x)[scored].split(step), y[scored].split(step)):
+            for hidden, target in zip(model.hidden(x, pos)[scored].split(step), y[scored].split(step)):
                 logits = model.logits(hidden).float()
                 values.append(
                     logits.argmax(-1) == target if hits else F.cross_entropy(logits, target, reduction="none")

@@ -9,7 +9,7 @@ from torch import Tensor
 from data.loader import examples
 from lab.probes.rows import Row
 from lab.probes.subject import Draw, Subject, longest
-from lab.scoring import mask_id
+from lab.scoring import mask_id, position_ids
 
 CLASSES = 128  # positions to tell apart, spread evenly over a longer window
 
@@ -24,7 +24,8 @@ def hidden_states(s: Subject, inputs: Tensor, slots: Tensor) -> list[Tensor]:
     ]
     try:
         for batch in inputs.split(max(1, s.batch_tokens // inputs.size(1))):
-            layers[-1].append(s.model.hidden(batch.to(s.model.embed.weight.device))[:, slots].cpu())
+            last = s.model.hidden(batch.to(s.model.embed.weight.device), position_ids(s.model, batch.size(1)))
+            layers[-1].append(last[:, slots].cpu())
             if s.progress:
                 s.progress(batch.numel())
     finally:
