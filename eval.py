@@ -9,6 +9,7 @@ python eval.py config/pretrained.py
 import argparse
 import shlex
 import sys
+from os.path import expanduser
 
 from lab.cli import Parser, UserError, number, say, short_errors
 from lab.probes.options import PROBES, add_probe_flags
@@ -21,6 +22,7 @@ def parse(argv: list[str]) -> list[argparse.Namespace]:
     add = parser.add_argument
     add("run", nargs="?", metavar="RUN", help="a run folder, a checkpoint or hf:owner/name (default: the latest run)")
     add_probe_flags(parser)
+    add("--reach", type=number(int, 1), help="the context that each target has; the same reach gives the same targets")
     add("--text", nargs="+", default=[], help="score these texts; alone, it runs no other probe")
     add("--data", help="probe other text, all of which counts as held out")
     add("--text_key", help="as in train.py")
@@ -28,7 +30,7 @@ def parse(argv: list[str]) -> list[argparse.Namespace]:
     add("--half", action="store_true", help="probe half of the text, and give the loss on the other half as `tuning`")
     add("--batch_size", type=number(int, 1), help="windows of the training length in one pass; it changes no result")
     add("--device", default="auto", help="cpu, cuda or mps (default: auto)")
-    add("--out_dir", help="the folder for the results (default: eval/ in the run folder)")
+    add("--out_dir", type=expanduser, help="the folder for the results (default: eval/ in the run folder)")
     add("--json", action="store_true", help="print this call's rows as JSON instead of tables")
     add("--no_figures", action="store_true", help="draw no curves")
     args = parser.read(argv)
@@ -140,8 +142,8 @@ def evaluate(args: argparse.Namespace) -> None:
         documents, name = held_out_text(args, saved, tokenizer)
         tuning, subject.documents = halves(documents) if args.half else ([], documents)
         usual = usual_lengths(L, 4 if big else 16)
-        subject.lengths, subject.reach = choose_lengths(subject.documents, usual, args.lengths)
-        if "length" in probes and not args.lengths:
+        subject.lengths, subject.reach = choose_lengths(subject.documents, usual, args.lengths, args.reach)
+        if "length" in probes and not (args.lengths or args.reach):
             note = f"the longest context that this text can supply is {longest(subject.documents):,} tokens"
             rows += [Row("length", "plain", x, note=note) for x in usual if x not in subject.lengths]
         if args.half:

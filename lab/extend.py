@@ -68,6 +68,8 @@ class Extension:
             type(encoding)(config.shape, **options | {"scaling": self.name})  # refuses a scaling that it lacks
             if (factor := self.option or length / L) > 1:
                 options = options | {"scaling": self.name, "factor": options["factor"] * factor}
+                if "train_length" in options and encoding.options["scaling"] == "none":
+                    options["train_length"] = max(options["train_length"], L)  # it may have trained on, longer
         elif self.name == "rerope":
             posenc.require("rerope" in options, f"rerope applies to rope, not to {encoding.name}")
             options = options | {"rerope": int(self.option) or L // 2}

@@ -19,6 +19,7 @@ from lab.probes.length import chunked, length, position
 from lab.probes.order import order, own_texts, pairs
 from lab.probes.pictures import inspect
 from lab.probes.recall import recall
+from lab.probes.rows import Row, merge
 from lab.probes.run import MEASURES, choose_lengths, usual_lengths
 from lab.probes.subject import Subject, halves
 from lab.probes.words import REORDERINGS, split_sentences, split_words
@@ -101,7 +102,7 @@ def test_the_length_probes_equal_a_direct_computation():
         return -s.model(x[:, :-1]).log_softmax(-1).gather(-1, x[:, 1:, None]).detach()
 
     rows = {row.key: row.value for row in (*length(s), *position(s), *chunked(s))}
-    assert rows["length", "plain", 256] == pytest.approx(losses(s.draw(8, 256, 64))[:, -64:].mean().item())
+    assert rows["length", "plain", 256] == pytest.approx(losses(s.draw(8, 256, 51))[:, -51:].mean().item())
     assert rows["length", "crop", 256] == rows["length", "plain", 64]
     assert rows["position", "plain", 64] == pytest.approx(losses(s.draw(8, 256, 256))[:, 32:64].mean().item())
     assert rows["chunked", "plain", 256] == pytest.approx(losses(s.draw(4, 256, 256)).mean().item())
@@ -138,7 +139,7 @@ class Copier(GPT):
         super().__init__(GPTConfig(257, 64, 1, 1, 2, "none"))
         self.reach = reach
 
-    def hidden(self, idx):
+    def hidden(self, idx, pos):
         guess, grams = torch.zeros_like(idx), torch.nn.functional.pad(idx, (3, 0)).unfold(1, 4, 1)
         for back in range(1, min(self.reach + 1, idx.size(1))):
             match = (grams[:, back:] == grams[:, :-back]).all(-1)
@@ -219,3 +220,33 @@ def test_inspect_draws_what_applies(tmp_path, name, drawn):
     rows = list(inspect(subject(name, samples=1), tmp_path))
     assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.iterdir()) == drawn.split()
     assert rows and all(row.note and row.variant not in drawn for row in rows)
+
+
+def test_every_length_up_to_the_reach_fits_its_span():
+    for reach in (9, 40, 256):
+        s = replace(subject(n_layer=1, samples=1), reach=reach, lengths=list(range(1, reach + 1, 1 + reach // 20)))
+        assert None not in values(length(s))
+
+
+def test_a_masked_model_gets_more_context_only_on_the_left():
+    s = subject("alibi", causal=False, n_layer=1, window=32)  # what lies further left cannot matter
+    assert np.ptp(values(length(replace(s, lengths=[64, 128, 256])))) < 1e-5
+
+
+def test_one_reach_gives_models_of_any_training_length_the_same_targets():
+    text = [np.zeros(5000)]
+    assert {choose_lengths(text, usual_lengths(L), [128], 512)[1] for L in (16, 128)} == {512}
+    with pytest.raises(UserError, match="--reach"):
+        choose_lengths(text, usual_lengths(16), [128], 64)
+
+
+def test_a_harmful_method_is_not_taken_for_a_model_that_cannot_recall(monkeypatch):
+    s = replace(subject(model=Copier(64)), extensions=[Extension("window", 2)])
+    monkeypatch.setattr(Extension, "apply", lambda self, model, _: Copier(1) if self.option else model)
+    assert all(abs(row.value) < 0.1 and not row.note for row in recall(s))
+
+
+def test_a_position_curve_is_replaced_whole():
+    old = [Row(probe, "yarn", x, 1.0) for probe in ("position", "length") for x in (8, 16)]
+    new = [Row(probe, "yarn", 8, 2.0) for probe in ("position", "length")]
+    assert set(merge(old, new)) == {*new, old[3]}

@@ -166,3 +166,17 @@ def test_rates_are_chosen_on_other_text_and_bad_runs_are_shown(tmp_path, text):
     (blocked / "metrics.jsonl.tmp").rmdir()
     again = run("ablate", *command)
     assert "1 of 6 runs to do" in again.err and "at the edge" not in again.out
+
+
+@pytest.mark.slow
+def test_each_objective_has_its_baseline_at_the_users_own_length(tmp_path, text):
+    command = arguments(tmp_path, text, "--lengths=100", posenc="rope,none", objective="causal,mlm", seed=0)
+    shown = run("ablate", *command).out
+    assert "not comparable" not in shown
+    assert all(f"Loss at 100, against rope objective={name}: " in shown for name in ("causal", "mlm"))
+
+
+def test_arms_of_other_sizes_and_tokenizers_score_the_same_text(tmp_path, text):
+    jobs = check(parse(arguments(tmp_path, text, "--lengths=64", block_size="16,32"))).jobs.values()
+    assert len({tuple(job.probe_flags) for job in jobs}) == 1 and "--reach=512" in next(iter(jobs)).probe_flags
+    assert {run.given["eval_tokens"] for run in parse(["--tokenizer=bpe,char"]).runs} == {2**23}

@@ -12,6 +12,7 @@ from lab.scoring import Floats, Window, mask_id
 from posenc import EncodingError
 
 TARGETS = 64  # at the end of each span
+MASKED_TARGETS = 16  # they fit one window from a context of 64 on, so that more context is only added on the left
 
 
 def tail_windows(span: Window, targets: int, context: int) -> list[Window]:
@@ -31,8 +32,9 @@ def joined(values: list[Floats], spans: int) -> list[Floats]:
 
 def length(s: Subject) -> Iterator[Row]:
     """The same targets under more and more context."""
-    targets = min(TARGETS, max(1, s.reach // 4))  # so that at every length, the windows fit in the span
-    draw = s.draw(s.samples, s.reach, targets)
+    most = TARGETS if s.model.config.causal else MASKED_TARGETS
+    targets = min(most, max(1, s.reach // 5))  # so that at every length, the windows fit in the span
+    draw = s.draw(s.samples * TARGETS // most, s.reach, targets)
     spans = list(zip(*examples(np.stack(draw.spans), mask_id(s.model))))
     plain: dict[int, list[Floats]] = {}  # shared by the methods wherever they change nothing
     for extension in s.extensions:

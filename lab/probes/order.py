@@ -122,8 +122,9 @@ def pairs(s: Subject) -> Iterator[Row]:
 
 def own_texts(s: Subject, texts: Sequence[str]) -> Iterator[Row]:
     """Each text's total loss as a document. A space goes first, so that a word has the same tokens in any place."""
+    spaces = any(" " in text for text in texts)
     for text in texts:
-        tokens = np.array([s.tokenizer.eot, *s.tokenizer.encode(" " + text.strip() if " " in text else text)])
+        tokens = np.array([s.tokenizer.eot, *s.tokenizer.encode(" " * spaces + text.strip())])
         try:
             [nats] = sentence_losses(s, [tokens])
             yield Row("text", text, len(tokens) - 1, float(nats), n=1, unit="nats")

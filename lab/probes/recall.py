@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from data.loader import IGNORE, Ids
-from data.recall import SYMBOLS
+from data.recall import SYMBOLS, symbol_ids
 from lab.extend import Extension
 from lab.probes.rows import Row
 from lab.probes.subject import Draw, Subject
@@ -35,7 +35,7 @@ def recall(s: Subject) -> Iterator[Row]:
         )
         return
     if s.synthetic:
-        symbols = np.array(s.tokenizer.encode(SYMBOLS), np.uint32)
+        symbols = symbol_ids(s.tokenizer).astype(np.uint32)
         # Drawn from the end, so that the targets do not depend on the reach.
         spans = [np.random.default_rng(i).choice(symbols, s.reach + 1)[::-1] for i in range(2 * s.samples)]
         draw = Draw(spans, list(range(len(spans))))
@@ -66,7 +66,7 @@ def recall(s: Subject) -> Iterator[Row]:
             rows.append(draw.row("recall", extension, x, measure(x, extension), unit))
         except EncodingError as error:
             rows.append(Row("recall", str(extension), x, note=str(error)))
-    inside = [row.value for row in rows if row.x < L and row.value is not None]
+    inside = [np.concatenate(measure(x, Extension())).mean() for x in distances if x + size <= L]
     unable = bool(inside) and max(inside) < ENOUGH
     yield from (replace(row, note=CANNOT) if unable and row.value is not None else row for row in rows)
     if s.synthetic:

@@ -75,7 +75,9 @@ def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:
 
 
 def merge(earlier: Sequence[Row], new: Sequence[Row]) -> list[Row]:
-    return list({row.key: row for row in (*earlier, *new)}.values())
+    """A `position` curve is replaced whole: its method was fitted to the window, so two would not join."""
+    redone = {row.key[:2] for row in new if row.probe == "position"}
+    return list({row.key: row for row in (*(row for row in earlier if row.key[:2] not in redone), *new)}.values())
 
 
 def cell(row: Row | None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from data.corpus import Tokens
+from lab.cli import UserError
 from lab.probes.decode import decode
 from lab.probes.length import chunked, length, position
 from lab.probes.order import order, pairs
@@ -24,14 +25,17 @@ MEASURES = {
 
 
 def choose_lengths(
-    documents: Sequence[Tokens], usual: Sequence[int], asked: Sequence[int] | None = None
+    documents: Sequence[Tokens], usual: Sequence[int], asked: Sequence[int] | None = None, reach: int | None = None
 ) -> tuple[list[int], int]:
     """The lengths to try and the reach. Asking for fewer lengths keeps the usual reach, and so the same targets."""
-    fitting = [x for x in usual if x <= longest(documents)]
-    lengths = sorted(asked or fitting)
-    if not lengths or lengths[-1] > longest(documents):
-        raise too_long(lengths[-1] if lengths else usual[0], documents)
-    return lengths, max(lengths + fitting)
+    fitting = [x for x in usual if x <= (reach or longest(documents))]
+    lengths = sorted(asked or fitting) or [reach or usual[0]]
+    if reach and lengths[-1] > reach:
+        raise UserError(f"--reach must be at least the longest of --lengths, {lengths[-1]}.")
+    reach = reach or max(lengths + fitting)
+    if reach > longest(documents):
+        raise too_long(reach, documents)
+    return lengths, reach
 
 
 def usual_lengths(block_size: int, times: int = 16) -> list[int]:

@@ -62,7 +62,12 @@ class Subject:
 
     def draw(self, count: int, length: int, apart: int) -> Draw:
         """Up to `count` spans of `length` + 1 tokens, spread evenly over the text and ending `apart` tokens apart."""
-        ends = [(i, end) for i, text in enumerate(self.documents) for end in range(len(text), length, -apart)]
+        ends = [  # shifted in each document, or else the content of a window would give its position away
+            (i, end)
+            for i, text in enumerate(self.documents)
+            if len(text) > length
+            for end in range(len(text) - i * 7919 % min(apart, len(text) - length), length, -apart)
+        ]
         if not ends:
             raise too_long(length, self.documents)
         count = min(count, len(ends))

@@ -5,7 +5,7 @@ from statistics import mean, median
 
 from lab.probes.recall import ENOUGH
 from lab.stats import Interval
-from lab.study.results import TOLERANCE, Arm, Key, paired, verdict
+from lab.study.results import TOLERANCE, Arm, Key, baseline_of, paired, verdict
 
 SHUFFLE: Key = ("order", "shuffle", 1)
 Table = list[list[str]]
@@ -26,15 +26,28 @@ def measures(arms: list[Arm]) -> dict[str, Callable[[Arm], Key]]:
         "loss at 1x": lambda arm: arm.loss_key(1),
         "loss at 4x": lambda arm: arm.loss_key(4),
         "loss at 16x": lambda arm: arm.loss_key(16),
-        "cost of shuffling": lambda arm: SHUFFLE,
     }
+    longest = max((key[2] for arm in arms for key in arm.keys("length")), default=0)
+    if not any(key(arm)[2] == longest for key in found.values() for arm in arms):  # the user's own --lengths
+        found[f"loss at {longest}"] = lambda arm: ("length", "plain", longest)
+    found["cost of shuffling"] = lambda arm: SHUFFLE
+    if any((arm.recall_inside() or 0) >= ENOUGH for arm in arms):
+        found["recall at 2x"] = lambda arm: ("recall", "plain", 2 * arm.settings.block_size)
     if len({arm.outcomes[0].job.experiment.corpus.fingerprint for arm in arms}) > 1:  # nats do not compare then
         found["validation bits/byte"] = lambda arm: ("validation", "bpb", 0)
     return {name: key for name, key in found.items() if any(arm.points(key(arm)) for arm in arms)}
 
 
+def far_measure(arms: list[Arm]) -> tuple[str, Callable[[Arm], Key]]:
+    """What stands for "past the training length": recall on the synthetic task, or else the loss, at 4x if run."""
+    if all(arm.settings.data == "recall" and arm.keys("recall") for arm in arms):
+        return "recall at 2x", lambda arm: ("recall", "plain", 2 * arm.settings.block_size)
+    far = [(name, key) for name, key in measures(arms).items() if name.startswith("loss") and name != "loss at 1x"]
+    return far[0] if far else ("loss at 4x", lambda arm: arm.loss_key(4))
+
+
 def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
-    columns, names = measures(arms), ["holds to", "crop, longest", "recall inside", "recall beyond"]
+    columns, names = measures(arms), ["holds to", "crop, longest", "recall inside", "recalls to"]
     rows = [["arm", "seeds", *columns, *names, "parameters", "tokens/s"]]
     for arm in arms:
         crop = max((key for key in arm.keys("length") if key[1] == "crop"), default=None)
@@ -46,7 +59,8 @@ def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
                 *(figure(arm.mean(key(arm))) for key in columns.values()),
                 str(arm.holds_to() or "n/a"),
                 figure(crop and arm.mean(crop)),
-                *(figure(arm.best_recall(beyond), 2) for beyond in (False, True)),
+                figure(arm.recall_inside(), 2),
+                str(arm.recalls_to() or "n/a"),
                 f"{parameters[arm.name]:,}" if arm.name in parameters else "n/a",
                 f"{median(speeds):,.0f}" if speeds else "n/a",
             ]
@@ -55,13 +69,13 @@ def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
 
 
 def comparison(arms: list[Arm], baseline: Arm, key: Callable[[Arm], Key]) -> Table:
-    rows = [["arm", "mean", f"less {baseline.name} [95%]", "verdict", "by seed"]]
-    for arm in arms:
-        points, row = arm.points(key(arm)), arm.row(key(arm))
-        difference = paired(arm, key(arm), baseline, key(baseline))
+    rows, tasks = [["arm", "mean", "less baseline [95%]", "verdict", "by seed"]], [arm.task for arm in arms]
+    for arm in sorted(arms, key=lambda arm: tasks.index(arm.task)):
+        points, row, base = arm.points(key(arm)), arm.row(key(arm)), baseline_of(arm, arms, baseline)
+        difference = paired(arm, key(arm), base, key(base))
         if not points:
             words = ["", row.note if row else "no result"]
-        elif arm is baseline:
+        elif arm is base:
             words = ["", "baseline"]
         else:
             words = [signed(difference), verdict(difference)] if difference else ["", "not comparable"]
@@ -87,21 +101,21 @@ def problems(arms: list[Arm]) -> Iterator[str]:
             yield f"{arm.name}: its best learning rate, {arm.rate}, is at the edge of the list. Try rates beyond it."
 
 
-def against_baseline(arms: list[Arm], baseline: Arm, times: int) -> Iterator[str]:
-    groups: dict[str, list[str]] = {}
+def against_baseline(arms: list[Arm], baseline: Arm, name: str, key: Callable[[Arm], Key]) -> Iterator[str]:
+    groups: dict[str, dict[str, list[str]]] = {}  # baseline -> verdict -> arms
     for arm in arms:
-        if arm is not baseline and (d := paired(arm, arm.loss_key(times), baseline, baseline.loss_key(times))):
-            groups.setdefault(verdict(d), []).append(f"{arm.name} ({round(d[0], 3) + 0:+.3f})")
-    if groups:
-        where = "the training length" if times == 1 else f"{times}x"
-        words = {"lower": "lower loss", "higher": "higher loss"}
-        parts = "; ".join(f"{words.get(kind, kind)} for {', '.join(names)}" for kind, names in sorted(groups.items()))
-        yield f"At {where}, against {baseline.name}: {parts}."
+        base = baseline_of(arm, arms, baseline)
+        if arm is not base and (d := paired(arm, key(arm), base, key(base))):
+            names = groups.setdefault(base.name, {}).setdefault(verdict(d), [])
+            names.append(f"{arm.name} ({round(d[0], 3) + 0:+.3f})")
+    for other, verdicts in groups.items():
+        parts = "; ".join(f"{kind} for {', '.join(names)}" for kind, names in sorted(verdicts.items()))
+        yield f"{name.capitalize()}, against {other}: {parts}."
 
 
 def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
-    yield from against_baseline(arms, baseline, 1)
-    yield from against_baseline(arms, baseline, 4)
+    yield from against_baseline(arms, baseline, "loss at the training length", lambda arm: arm.loss_key(1))
+    yield from against_baseline(arms, baseline, *far_measure(arms))
     held = {arm.name: length // arm.settings.block_size for arm in arms if (length := arm.holds_to())}
     tried = max((key[2] // arm.settings.block_size for arm in arms for key in arm.keys("length")), default=0)
     if tried > 1:
@@ -111,9 +125,8 @@ def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
         parts = "; ".join(f"{times}x for {names}" for times, names in groups.items())
         yield f"Of lengths up to {tried}x, the loss stays within {TOLERANCE} nats to: {parts}."
 
-    recall = {arm.name: (arm.best_recall(False), arm.best_recall(True)) for arm in arms}
-    unable = [name for name, (inside, _) in recall.items() if inside is not None and inside < ENOUGH]
-    reaching = [name for name, (_, beyond) in recall.items() if beyond is not None and beyond >= ENOUGH]
+    unable = [arm.name for arm in arms if (inside := arm.recall_inside()) is not None and inside < ENOUGH]
+    reaching = [f"{distance} for {arm.name}" for arm in arms if (distance := arm.recalls_to())]
     if unable:
         who = "No arm can" if len(unable) == len(arms) else f"{', '.join(unable)} cannot"
         yield (
@@ -121,13 +134,12 @@ def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
             "context does no harm, which crop achieves by throwing it away."
         )
     if reaching:
-        yield f"At twice the training length or more, recall is still {ENOUGH} or above for {', '.join(reaching)}."
-    costs = {arm.name: cost for arm in arms if (cost := arm.mean(SHUFFLE)) is not None}
-    if len(costs) > 1:
-        least, most = (
-            f"{figure(costs[n], 2)} ({n})" for n in (pick(costs, key=costs.__getitem__) for pick in (min, max))
-        )
-        yield f"In nats a token, shuffling all but the nearest word costs from {least} to {most}."
+        yield f"Recall is {ENOUGH} or above in every seed up to a distance of {'; '.join(reaching)}."
+    for task in dict.fromkeys(arm.task for arm in arms):
+        costs = sorted((cost, arm.name) for arm in arms if arm.task == task and (cost := arm.mean(SHUFFLE)) is not None)
+        if len(costs) > 1:
+            least, most = (f"{figure(cost, 2)} ({name})" for cost, name in (costs[0], costs[-1]))
+            yield f"In nats a token, shuffling all but the nearest word costs from {least} to {most}."
 
 
 def caveats(arms: list[Arm], parameters: dict[str, int], tuned: bool) -> list[str]:

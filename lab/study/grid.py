@@ -130,6 +130,8 @@ def parse(argv: list[str], description: str | None = None) -> Study:
     if "" not in arms and stated["posenc"] is CORE:
         del stated["posenc"]
     settings = {"posenc": [CORE[0]]} | {key: axis(key, value) for key, value in stated.items()} | flags
+    if any(len(settings.get(key, [])) > 1 for key in ("tokenizer", "vocab_size")) and "eval_tokens" not in flags:
+        settings["eval_tokens"] = [2**23]  # bits per byte compare only on the same text, so validate on all of it
     named = {str(name): {key: axis(key, value) for key, value in own.items()} | flags for name, own in arms.items()}
     if any(
         values != [FIELDS[key].default] for key in ("stop_at", "overwrite") for values in [settings.get(key)] if values

@@ -89,16 +89,18 @@ def check(study: Study) -> Plan:
         except (UserError, EncodingError) as error:
             raise UserError(f"arm {run.arm}: {error}") from None
 
-    # Every arm gets the same lengths, whatever its block_size, and so the same targets.
+    # Every arm gets the same lengths and reach, whatever its block_size, and so the same targets.
     sizes = {experiment.settings.block_size for experiment in experiments.values()}
     usual, jobs = sorted({x for size in sizes for x in usual_lengths(size)}), {}
     for path, experiment in experiments.items():
         documents = experiment.corpus.val.documents()
         documents = halves(documents)[1] if study.tunes else documents
         asked = sorted({*(options.lengths or [x for x in usual if x <= longest(documents)]), *sizes})
+        lengths, reach = choose_lengths(documents, usual, asked)
         flags: dict[str, Sequence[object] | None] = {
             "probes": [probe for probe in study.probes if probe != "inspect"],  # the report draws that one
-            "lengths": choose_lengths(documents, usual, asked)[0],
+            "lengths": lengths,
+            "reach": [reach],
             "extend": list(dict.fromkeys(["plain", "crop", *extensions])) if options.extend else None,
             "samples": [options.samples] if options.samples else None,
         }

@@ -3,6 +3,7 @@
 import json
 import secrets
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,20 +13,21 @@ from lab.figures import colour
 from lab.files import write_json, write_text
 from lab.generate import short_sample
 from lab.probes.pictures import inspect
+from lab.probes.recall import ENOUGH
 from lab.probes.subject import Subject
 from lab.settings import EXPERIMENT
 from lab.study import charts, findings
 from lab.study.document import Document
 from lab.study.grid import Study
-from lab.study.results import TOLERANCE, Arm, as_csv
+from lab.study.results import TOLERANCE, Arm, Key, as_csv
 from lab.tracking import Tracker
 
 LEGEND = (
     "Losses are in nats a token, on the same held-out targets, as means over seeds; 1x is the training length. "
     f"“Holds to” is the longest context tried that stays within {TOLERANCE} nats of 1x. “Crop” is the loss at the "
-    "longest length when all but the last 1x tokens are thrown away: flatness that needs no long context. Recall is "
-    "the best gain on a repeated span (accuracy, on the synthetic task) inside the training length, and at twice that "
-    "or more."
+    "longest length when all but the last 1x tokens are thrown away. It equals the loss at 1x by construction: "
+    "flatness needs no long context. “Recall inside” is the best gain on a repeated span (accuracy, on the synthetic "
+    f"task) inside the training length, and “recalls to” the distance up to which every seed scores {ENOUGH} or more."
 )
 
 
@@ -49,12 +51,13 @@ def look_inside(
     return parameters, samples, pictures
 
 
-def extension_table(arms: list[Arm]) -> findings.Table:
-    methods = list(dict.fromkeys(key[1] for arm in arms for key in arm.keys("length")))
-    return [
-        ["arm", *methods],
-        *([arm.name, *(findings.figure(arm.mean(arm.loss_key(4, m))) for m in methods)] for arm in arms),
-    ]
+def extension_table(arms: list[Arm], key: Callable[[Arm], Key]) -> findings.Table:
+    methods = list(dict.fromkeys(found[1] for arm in arms for found in arm.keys("length")))
+    rows = [["arm", *methods]]
+    for arm in arms:
+        probe, _, x = key(arm)
+        rows.append([arm.name, *(findings.figure(arm.mean((probe, method, x))) for method in methods)])
+    return rows
 
 
 def reproduce(page: Document, study: Study, arms: list[Arm]) -> None:
@@ -99,7 +102,7 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     )
     page.heading("What this can and cannot show")
     page.bullets(findings.caveats(arms, parameters, study.tunes))
-    page.heading(f"Paired differences from {baseline.name}")
+    page.heading("Differences, paired by seed")
     measures = findings.measures(arms)
     for name, key in measures.items():
         page.heading(name.capitalize(), 3)
@@ -117,8 +120,9 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     for name, pictures in insides.items():
         page.figures(pictures, fold=f"Inside {name}")
     page.heading("Extension methods")
-    page.paragraph("The loss at 4x, with no retraining. A method is of use only where it beats crop.")
-    page.table(extension_table(arms))
+    name, key = findings.far_measure(arms)
+    page.paragraph(f"The {name}, with no retraining. A method is of use only where it beats crop.")
+    page.table(extension_table(arms, key))
     page.figures(
         [picture for probe in ("length", "recall") for picture in charts.variant_pictures(arms, probe, figures)]
     )

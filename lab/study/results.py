@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from itertools import takewhile
 from statistics import mean
 from typing import Any
 
 from lab import folder
 from lab.figures import Curve
+from lab.probes.recall import ENOUGH
 from lab.probes.rows import Row, read_results, to_csv
 from lab.settings import Settings
 from lab.stats import Interval, mean_interval
@@ -31,8 +33,10 @@ def read_outcome(run: Run, job: Job) -> Outcome:
     rows = [] if problem else read_results(job.rows_file)[0]
     if rows:
         last, uniform = metrics[-1], math.log(job.experiment.config.vocab_size)
+        corpus, limit = job.experiment.corpus, job.experiment.settings.eval_tokens
+        targets = "all" if len(corpus.val) - 1 <= limit else f"{corpus.fingerprint[:12]}-{limit}"
         for variant, unit in (("loss", "nats/token"), ("bpb", "bits/byte")):
-            rows.append(Row("validation", variant, 0, last[f"val_{variant}"], unit=unit))
+            rows.append(Row("validation", variant, 0, last[f"val_{variant}"], unit=unit, targets=targets))
         if last["val_loss"] > uniform + 1:
             problem, rows = f"diverged: its loss of {last['val_loss']:.3g} is far above a uniform guess's", []
     return Outcome(run, job, {row.key: row for row in rows}, metrics, problem)
@@ -100,11 +104,21 @@ class Arm:
             held = key[2]
         return held
 
-    def best_recall(self, beyond: bool) -> float | None:
-        """Inside the training length, or from twice that length on."""
-        L = self.settings.block_size
-        keys = [key for key in self.keys("recall") if key[1] == "plain" and (key[2] >= 2 * L if beyond else key[2] < L)]
+    def recall_inside(self) -> float | None:
+        """The best at any distance inside the training length."""
+        keys = [key for key in self.keys("recall") if key[1] == "plain" and key[2] < self.settings.block_size]
         return max((value for key in keys if (value := self.mean(key)) is not None), default=None)
+
+    def recalls_to(self, variant: str = "plain") -> int | None:
+        """The longest distance up to which every seed recalls."""
+        keys = sorted(key for key in self.keys("recall") if key[1] == variant)
+        held = list(takewhile(lambda key: min(self.points(key).values(), default=0) >= ENOUGH, keys))
+        return held[-1][2] if held else None
+
+    @property
+    def task(self) -> tuple[str, str]:
+        """Losses compare only within one."""
+        return self.settings.objective, self.settings.data
 
 
 def collect(study: Study, plan: Plan) -> list[Arm]:
@@ -112,12 +126,15 @@ def collect(study: Study, plan: Plan) -> list[Arm]:
     return [Arm(name, i, [o for o in outcomes if o.run.arm == name]) for i, name in enumerate(study.arms)]
 
 
+def baseline_of(arm: Arm, arms: list[Arm], baseline: Arm) -> Arm:
+    """The study's baseline, or for another objective or text the first arm that shares it."""
+    return next(other for other in (baseline, *arms) if other.task == arm.task)
+
+
 def paired(arm: Arm, key: Key, other: Arm, other_key: Key) -> Interval | None:
     """arm - other over the seeds that both have; None where there are none, or they did not score the same thing."""
     mine, theirs, a, b = arm.points(key), other.points(other_key), arm.row(key), other.row(other_key)
-    if not (a and b and mine.keys() & theirs.keys()) or a.targets != b.targets:
-        return None
-    if any(getattr(arm.settings, name) != getattr(other.settings, name) for name in ("objective", "data")):
+    if not (a and b and mine.keys() & theirs.keys()) or a.targets != b.targets or arm.task != other.task:
         return None
     return mean_interval([mine[seed] - theirs[seed] for seed in mine if seed in theirs])
 
