@@ -7,6 +7,7 @@ python sample.py hf:openai-community/gpt2 --prompt_file=opening.txt
 
 import argparse
 import sys
+from os.path import expanduser
 
 from lab.cli import Parser, UserError, number, say, short_errors
 
@@ -17,7 +18,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("run", nargs="?", metavar="RUN", help="a run folder, a checkpoint or hf:owner/name (default: the latest run)")
     prompt = parser.add_mutually_exclusive_group().add_argument
     prompt("--prompt", default="", help="the text to continue; an empty one starts a document")
-    prompt("--prompt_file", help="a file that holds the prompt")
+    prompt("--prompt_file", type=expanduser, help="a file that holds the prompt")
     add("--text_encoding", default="auto", help="of the prompt file, as in cp1252")
     add("--max_new_tokens", type=number(int, 0), default=200, help="(default: 200)")
     add("--temperature", type=number(float, 0), default=0.8, help="0 is greedy (default: 0.8)")
@@ -27,7 +28,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--num_samples", type=number(int, 1), default=1, help="(default: 1)")
     add(
         "--extend",
-        help="past the training length: plain, crop (default), window, linear, ntk, yarn, llama3, logn, rerope",
+        help="past the training length: plain, crop, window, linear, ntk, yarn, llama3, logn or rerope\n"
+        "(default: crop, by a quarter of the training length at a time)",
     )
     add("--device", default="auto", help="cpu, cuda or mps (default: auto)")
     return parser.read(argv)
@@ -63,10 +65,10 @@ def sample(args: argparse.Namespace) -> None:
         extension.apply(model.to(device), length)
     except EncodingError as error:
         raise UserError(f"--extend={extension} cannot reach {length} tokens: {error}. Leave --extend out.") from None
-    if length > L and chosen:
+    if length > L and extension.name != "crop":
         say(f"the context grows past the training length of {L} tokens, with --extend={chosen}")
     elif length > L:
-        seen = f"the last {L + 1 - int(extension.option)} to {L} tokens"
+        seen = "the last " + f"{L + 1 - int(extension.option)} to " * (extension.option > 1) + f"{L} tokens"
         say(f"past its training length the model reruns on {seen}; --extend=plain lets the context grow instead")
 
     sampler, generator = Sampler(args.temperature, args.top_k, args.top_p), torch.Generator().manual_seed(args.seed)

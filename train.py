@@ -107,7 +107,8 @@ class Learner:
         self.finite &= (loss if self.scaler.is_enabled() else loss + norm).isfinite()
         set_rates(self.optimizers, schedule(step, s))
         for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
+            if not self.scaler.is_enabled() or norm.isfinite():  # clipping spreads one optimizer's overflow to all
+                self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
         return loss
@@ -125,7 +126,6 @@ class Learner:
         return {"optimizers": [o.state_dict() for o in self.optimizers], "scaler": self.scaler.state_dict()}
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
-        self.model.load_state_dict(saved["model"])
         for optimizer, state in zip(self.optimizers, saved["optimizers"]):
             optimizer.load_state_dict(state)
         if saved["scaler"]:
@@ -140,6 +140,9 @@ def train(given: dict[str, Any], stack: ExitStack) -> int:
     out = Path(given["out_dir"])
 
     # Check everything before changing anything in the folder.
+    shared = {key: value for key, value in given.items() if key not in ("data", "device", "out_dir")}
+    if world.sum(world.from_main(lambda: shared) != shared)[0]:
+        raise UserError("the nodes were given different settings. Give each the same config files and flags.")
     world.from_main(lambda: stack.enter_context(folder.locked(out)))
     saved, source = world.from_main(lambda: resume.look(given))
     if saved and saved["iter"] >= saved["settings"]["max_iters"]:
@@ -154,7 +157,7 @@ def train(given: dict[str, Any], stack: ExitStack) -> int:
         raise UserError(f"the nodes hold different text under {s.data}. Give each the same files.")
 
     torch.manual_seed(s.seed)
-    model = GPT(experiment.config)
+    model = checkpoint.unpack(saved)[0].train() if saved else GPT(experiment.config)
     if source and not saved:
         tell(f"from {s.init_from}: {take_weights(model, source)}")
     step, seconds = (saved["iter"], saved["train_seconds"]) if saved else (0, 0.0)
@@ -164,9 +167,9 @@ def train(given: dict[str, Any], stack: ExitStack) -> int:
         return 0
     step_tokens, token_flops = s.step_sequences * s.block_size, model.flops_per_token()
     dtype = choose_dtype(s.dtype, device)
-    compiled, why_not = choose_compile(s.compile, device, (end - step) * step_tokens * token_flops, end - step)
-    if s.flex and not (compiled and device.type == "cuda"):
-        raise UserError("flex=true needs device=cuda and compile=true.")
+    compiled, why_not = choose_compile(s.compile, device, s.max_iters * step_tokens * token_flops, s.max_iters)
+    if s.flex and not (compiled and device.type == "cuda" and s.n_embd >= 16 * s.n_head and not s.dropout):
+        raise UserError("flex=true needs device=cuda, compile=true, dropout=0 and n_embd / n_head of 16 or more.")
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         model.pad_vocab_to = 64

@@ -1,2 +1,2 @@
-# RoPE, with no encoding on every fourth layer.
-posenc = "rope:skip_every=4"
+# RoPE with no encoding on every second layer. Yang et al. 2025 skip every fourth, which needs four layers or more.
+posenc = "rope:skip_every=2"

@@ -68,7 +68,7 @@ def locked(folder: Path) -> Iterator[None]:
 def writing(path: Path) -> Iterator[BinaryIO]:
     """`path` appears whole or not at all. Use under `locked`: the draft's name is fixed, so kills leave no pile."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".part")
+    draft = path.with_name(path.name + ".tmp")
     try:
         with draft.open("wb") as file:
             yield file

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.corpus import Corpus, Split
-from data.recall import SYMBOLS, recall_windows
+from data.recall import recall_windows, symbol_ids
 
 Ids = NDArray[np.int64]
 IGNORE = -100  # a target that is not scored
@@ -56,7 +56,7 @@ class Loader:
         """Inputs, targets and any position ids for some rows of a step. Every process draws the whole step."""
         rng, part = np.random.default_rng([self.seed, step]), slice(rows.start, rows.stop)
         if self.recall_steps:
-            symbols = np.array(self.corpus.tokenizer.encode(SYMBOLS))
+            symbols = symbol_ids(self.corpus.tokenizer)
             windows = symbols[recall_windows(rng, self.sequences, self.length + 1, step / self.recall_steps)[part]]
         else:
             tokens = self.corpus.train.tokens

@@ -20,6 +20,7 @@ from data.corpus import FORMAT_VERSION, Corpus, Tokens, load, save
 from data.documents import file_format
 from data.errors import DataError, notice
 from data.pretokenized import TokenFiles, as_text, find_tokens
+from data.recall import recall_file
 from data.sources import find_files
 from data.spool import Spool
 from data.tokenizer import MARK, ByteTokenizer, Tokenizer, from_state, pieces
@@ -37,6 +38,9 @@ def prepare(
     """The tokens of `data`, made on first use. A Tokenizer is used as it is; `held_out` puts all the text in val."""
     _check(tokenizer, vocab_size, text_encoding)
     try:
+        if data == "recall":
+            data, text_key, held_out = str(recall_file()), "text", False
+            tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else "char"
         files, hidden = find_files(data)
         if ready := find_tokens(files):
             key = [content_digest(ready.files), len(ready.train), len(ready.val)]
@@ -161,7 +165,7 @@ def _progress(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m data.prepare", description="Prepare tokens.", allow_abbrev=False)
     for name, default, text in (
-        ("data", "sotu", "a file, folder, glob, http(s):// or hf://datasets/ address, shakespeare or fineweb-edu"),
+        ("data", "sotu", "sotu, shakespeare, fineweb-edu, recall, or a file, folder, glob or address"),
         ("tokenizer", "bpe", ", ".join(TOKENIZERS)),
         ("vocab_size", 1024, "how many ids bpe has"),
         ("text_key", "text", "the JSONL key or Parquet column that holds the text"),

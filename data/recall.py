@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.cache import cache_dir, locked, writing
+from data.tokenizer import Tokenizer
 
 SYMBOLS = string.ascii_letters + string.digits + "+/"
 
@@ -21,6 +22,11 @@ def recall_file() -> Path:
         with locked(path.parent), writing(path) as file:
             file.write("".join(json.dumps({"text": (span * 512)[:4096]}) + "\n" for span in spans).encode())
     return path
+
+
+def symbol_ids(tokenizer: Tokenizer) -> NDArray[np.int64]:
+    """One by one, since a BPE would merge neighbours."""
+    return np.array([tokenizer.encode(symbol)[-1] for symbol in SYMBOLS], np.int64)
 
 
 def recall_windows(rng: np.random.Generator, count: int, length: int, progress: float) -> NDArray[np.int64]:

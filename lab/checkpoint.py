@@ -83,7 +83,7 @@ def load(run: str | Path) -> Checkpoint:
 def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
     try:
         model = GPT.from_weights(GPTConfig(**checkpoint["model_config"]), checkpoint["model"])
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise UserError(f"the weights do not fit this model.py and posenc.py. {error}") from None
     return model.eval(), from_state(checkpoint["tokenizer"])
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import platform
 import shutil
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from lab.cli import ROOT, UserError
 from lab.files import write_text
-from lab.settings import EXPERIMENT
+from lab.settings import EXPERIMENT, PASSES
 
 
 def code_hash() -> str:
@@ -78,11 +79,12 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     return config
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+def differences(old: dict[str, Any], new: dict[str, Any], ignored: tuple[str, ...] = ()) -> str:
     """Where two sets of settings define different experiments, in words; empty if nowhere."""
-    return "; ".join(
-        f"{key} was {old[key]}, now {new[key]}" for key in EXPERIMENT if key in old and old[key] != new[key]
-    )
+    if math.prod(old.get(key, 0) for key in PASSES) == math.prod(new[key] for key in PASSES):
+        ignored += PASSES
+    keys = [key for key in EXPERIMENT if key in old and key not in ignored]
+    return "; ".join(f"{key} was {old[key]}, now {new[key]}" for key in keys if old[key] != new[key])
 
 
 def clear(folder: Path) -> None:

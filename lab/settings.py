@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 import runpy
 from collections.abc import Sequence
@@ -83,6 +84,7 @@ class Settings:
 
 FIELDS = {f.name: f for f in fields(Settings)}
 EXPERIMENT = [name for name, f in FIELDS.items() if not f.metadata["free"]]
+PASSES = ("batch_size", "gradient_accumulation_steps")  # only their product defines the experiment
 ADAMW_DEFAULTS: dict[str, Any] = {"learning_rate": 0.003, "embedding_lr_scale": 30.0, "head_lr_scale": 2.0}
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -99,7 +101,9 @@ def convert(key: str, value: object) -> Any:
     kind, low, high = FIELDS[key].type, FIELDS[key].metadata["low"], FIELDS[key].metadata["high"]
     text, wanted = str(value), "text"
     if kind is str and isinstance(value, (str, Path)):
-        return "scratch" if key == "init_from" and text in ("", "resume") else text  # resuming needs no flag
+        if key == "init_from" and text in ("", "resume"):  # resuming needs no flag
+            return "scratch"
+        return os.path.expanduser(text) if key in ("out_dir", "init_from") else text  # a shell leaves --key=~ alone
     if kind is bool or get_args(kind):
         choices = BOOLEANS if kind is bool else {choice: choice for choice in get_args(kind)}
         if text.lower() in choices:
@@ -168,6 +172,8 @@ def parse(argv: Sequence[str], description: str | None = None) -> dict[str, Any]
         inherits = given.get("init_from", "scratch") != "scratch"  # then a default's value is an override too
         changed = {k: v for k, v in flags.items() if inherits or v != getattr(base, k)}
         changed |= {k: v for k, v in flags.items() if k == "optimizer" and v != resolve(from_files).optimizer}
+        if not inherits and resolve(given).step_sequences == base.step_sequences:  # the same steps, in other passes
+            changed = {k: v for k, v in changed.items() if k not in PASSES}
         stems = [Path(name).stem for name in configs] or [
             changed.pop("posenc", "inherited" if inherits else base.posenc)
         ]

@@ -24,6 +24,7 @@ def inherit(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
     inherited["objective"] = "causal" if config["causal"] else "mlm"
     if old is None:
         inherited |= PRETRAINED | {"batch_size": 1}
+        inherited |= {"tokenizer": source["tokenizer"]["kind"], "vocab_size": config["vocab_size"]}
     else:
         inherited |= {key: old[key] for key in (*TEXT, "batch_size", "gradient_accumulation_steps")}
         if given.get("optimizer", old["optimizer"]) == old["optimizer"]:
@@ -34,6 +35,8 @@ def inherit(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
     old_name, old_options = posenc.split_spec(config["posenc"])
     name, options = posenc.split_spec(given.get("posenc", old_name))
     if name == old_name:  # options that were fitted to the old block_size, such as train_length, keep their values
+        if old_options.get("scaling") == "none" and "train_length" in old_options:  # unless it has since trained longer
+            old_options["train_length"] = str(max(int(old_options["train_length"]), config["block_size"]))
         if options.get("scaling") == "none":
             old_options.pop("factor", None)
         if name != "rope" and options.get("layout", old_options.get("layout")) != old_options.get("layout"):

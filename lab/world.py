@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from data.errors import DataError
 from lab.cli import UserError
+from posenc import EncodingError
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class World:
         if self.main:
             try:
                 box[0] = make()
-            except (UserError, DataError, OSError) as error:
+            except (UserError, DataError, EncodingError, OSError) as error:
                 box[0] = error
         if self.distributed:
             dist.broadcast_object_list(box, device=torch.device("cpu"))

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from data.errors import DataError
 from data.prepare import prepare
+from data.sources import find_files
 from data.tokenizer import from_state
 
 ROOT = Path(__file__).parent.parent
@@ -192,7 +193,7 @@ def test_processes_at_once_leave_one_whole_entry(tmp_path, cache):
     results = [run.communicate(timeout=120) for run in runs]
     assert [run.returncode for run in runs] == [0, 0, 0]
     assert len({out for out, _ in results}) == 1 and sum("val tokens" in err for _, err in results) == 1
-    assert len(list(cache.rglob("train.bin"))) == 1 and not list(cache.rglob("*.part"))
+    assert len(list(cache.rglob("train.bin"))) == 1 and not list(cache.rglob("*.tmp"))
     assert "".join(sum(texts(prepare(path, vocab_size=280)), [])) == text
 
 
@@ -220,7 +221,7 @@ def test_a_cache_hit_imports_nothing_heavy():
 def test_a_kill_while_writing_leaves_no_entry(tmp_path, cache):
     path = write(tmp_path / "a.txt", prose(10_000) * 500)
     run = start(f"--data={path}")
-    while run.poll() is None and not list(cache.rglob("train.bin.part")):
+    while run.poll() is None and not list(cache.rglob("train.bin.tmp")):
         time.sleep(0.01)
     run.kill()
     run.communicate()
@@ -228,7 +229,7 @@ def test_a_kill_while_writing_leaves_no_entry(tmp_path, cache):
     corpus = prepare(path)
     sizes = np.array([len(token) for token in corpus.tokenizer.vocab])
     assert sizes[corpus.train.tokens].sum() + sizes[corpus.val.tokens].sum() == os.path.getsize(path)
-    assert not list(cache.rglob("*.part"))
+    assert not list(cache.rglob("*.tmp"))
 
 
 @pytest.mark.slow
@@ -242,3 +243,17 @@ def test_memory_does_not_grow_with_a_one_line_file(tmp_path):
         return int(status.partition("VmHWM:")[2].split()[0])
 
     assert peak_kb(10_000_000) - peak_kb(1_000_000) < 40_000  # the text grows by 126,000 kB
+
+
+def test_results_inside_the_texts_folder_are_not_text(tmp_path):
+    for name in (
+        "a.txt",
+        "out/rope/ckpt.pt",
+        "out/study/runs/a/.lock",
+        "out/study/report.md",
+        "mine/ckpt.pt",
+        "b/out/c",
+    ):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("text")
+    assert find_files(str(tmp_path)) == ([tmp_path / "a.txt", tmp_path / "b/out/c"], 2)

@@ -228,7 +228,7 @@ def test_ntk_equals_x_transformers():
 
 @pytest.mark.parametrize("rerope", [0, 5])
 def test_skip_every_leaves_every_nth_layer_without_an_encoding(rerope):
-    encoding = make(f"rope:skip_every=3:rerope={rerope}")
+    encoding = randomised(f"rope:skip_every=3:rerope={rerope}", n_layer=6, n_head=H, n_embd=C).posenc
     for layer in range(6):
         expected = make("none" if layer in (2, 5) else f"rope:rerope={rerope}")
         assert_close(attention(encoding, layer=layer), attention(expected))
@@ -412,6 +412,8 @@ def test_fox_starts_as_alibi():
         ("rope:scaling=yarn:factor=0", "above 0"),
         ("rope:partial=0.2", "even, not 3"),
         ("rope:p=2", "at most 1"),
+        ("rope:p=0.05", "keeps none"),
+        ("rope:skip_every=4", "skip no layer"),
         ("sinusoidal:scaling=yarn", "does not apply"),
         ("t5:n_buckets=2", "n_buckets"),
     ],

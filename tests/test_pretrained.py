@@ -16,6 +16,7 @@ import transformers as hf
 from huggingface_hub import constants
 from models import tokens
 from safetensors.torch import load_file, save_file
+from scripts import metrics, run
 from torch.testing import assert_close
 
 import posenc
@@ -292,6 +293,19 @@ def test_no_network(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="cannot get config.json of tiny/llama.*connection"):
         load_pretrained("tiny/llama")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_training_goes_on_from_a_pretrained_model_and_resumes_without_it(tmp_path, text, kind):
+    save(tmp_path / "hf", kind)
+    command = [f"--init_from={tmp_path / 'hf'}", f"--data={text}", f"--out_dir={tmp_path / 'run'}", "--block_size=96"]
+    command += ["--max_iters=40", "--eval_interval=2", "--eval_tokens=500", "--wandb=disabled", "--summary=false"]
+    assert "kept all" in run("train", *command, "--stop_at=2").err
+    shutil.rmtree(tmp_path / "hf")
+    assert "resuming" in run("train", *command).err
+    losses = dict(metrics(tmp_path / "run", "val_loss"))
+    assert losses[40] < losses[2] - 0.05
 
 
 @pytest.mark.hub

@@ -32,11 +32,11 @@ def assert_same_losses(a, b, tolerance=2e-4):
 
 
 def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
-    # 9 sequences: one process takes 3+1 and the other 3+2.
-    settings = {"batch_size": 3, "gradient_accumulation_steps": 3, "eval_interval": 5, "posenc": "t5", "grad_clip": 0.5}
+    # 9 sequences: one process takes 4 passes and the other 5.
+    settings = {"batch_size": 1, "gradient_accumulation_steps": 9, "eval_interval": 5, "posenc": "t5", "grad_clip": 0.5}
     train(tmp_path / "one", text, **settings | {"batch_size": 9, "gradient_accumulation_steps": 1})
     train(tmp_path / "two", text, launcher=torchrun(2), stop_at=15, **settings)
-    train(tmp_path / "two", text, **settings)
+    train(tmp_path / "two", text, **settings | {"batch_size": 3, "gradient_accumulation_steps": 3})
     assert_same_losses(tmp_path / "one", tmp_path / "two")
 
 
@@ -56,7 +56,8 @@ def test_twenty_kills_end_in_identical_weights(tmp_path, text):
     out, rng, torn = tmp_path / "killed", random.Random(0), 0
     train(tmp_path / "whole", text, **settings)
     for kill in range(20):
-        (out / "ckpt.pt.tmp").unlink(missing_ok=True)
+        for leftover in ("ckpt.pt.tmp", ".owner"):
+            (out / leftover).unlink(missing_ok=True)
         lines, process = logged(out), start("train", *flags(out_dir=out, data=text, **settings))
         try:
             if kill % 5 == 0:  # from the moment that it starts to rewrite its folder
@@ -78,15 +79,30 @@ def test_twenty_kills_end_in_identical_weights(tmp_path, text):
 
 
 @pytest.mark.slow
-def test_sigterm_under_torchrun_saves(tmp_path, text):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_under_torchrun_saves(tmp_path, text, number):
     settings = flags(out_dir=tmp_path, data=text, max_iters=10**6, checkpoint_interval=10**6)
     agent = start("train", *settings, launcher=torchrun(2))
     try:
         wait_for(lambda: logged(tmp_path) > 2, agent)
     finally:
-        agent.terminate()
+        agent.send_signal(number)
     assert "the same command again" in finish(agent, None).err
     assert load(tmp_path)["iter"] == metrics(tmp_path, "train_loss")[-1][0]
+
+
+@pytest.mark.slow
+def test_nodes_with_different_settings_are_refused(tmp_path, text):
+    port = free_port()
+    agents = [
+        start(
+            "train",
+            *flags(out_dir=tmp_path, data=text, eval_interval=5 + rank),
+            launcher=torchrun(1, "--nnodes=2", f"--node_rank={rank}", port=port),
+        )
+        for rank in range(2)
+    ]
+    assert all("different settings" in finish(agent, 1).err for agent in agents)
 
 
 @pytest.mark.slow

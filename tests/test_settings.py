@@ -162,3 +162,13 @@ def test_help_and_bad_flags_answer_before_any_heavy_import(script, flag, status)
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status and "argparse" in imported and not imported & {"torch", "numpy"}
+
+
+def test_splitting_a_step_into_more_passes_keeps_the_folder():
+    assert parse(["rope", "--batch_size=4", "--gradient_accumulation_steps=4"])["out_dir"] == parse(["rope"])["out_dir"]
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    given = parse(["--out_dir=~/a", "--init_from=~/b"])
+    assert (given["out_dir"], given["init_from"]) == (f"{tmp_path}/a", f"{tmp_path}/b")

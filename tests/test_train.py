@@ -8,11 +8,29 @@ import signal
 
 import pytest
 import torch
-from scripts import finish, flags, load, logged, metrics, run, same_weights, snapshot, start, train, wait_for
+from models import randomised, tokens
+from scripts import (
+    finish,
+    flags,
+    load,
+    logged,
+    metrics,
+    run,
+    same_weights,
+    snapshot,
+    start,
+    train,
+    wait_for,
+    write_text,
+)
 
 from lab.checkpoint import load_model
 from lab.cli import UserError
 from lab.device import choose_compile, choose_device, out_of_memory
+from lab.resume import look
+from lab.settings import Settings, parse
+from lab.world import World
+from train import Learner
 
 
 def test_the_default_text_from_training_to_a_sample(tmp_path):
@@ -44,7 +62,8 @@ def test_a_resume_with_other_intervals_equals_an_uninterrupted_run(tmp_path, tex
     assert load(tmp_path)["iter"] == 10
     with open(tmp_path / "metrics.jsonl", "a") as file:  # as after a crash
         file.write('{"iter": 11, "train_loss": 9.0}\n{"iter": 12, "train_l')
-    assert "resuming after update 10" in train(tmp_path, text, dropout=0.1, eval_interval=3, checkpoint_interval=7).err
+    moved = shutil.copytree(text, tmp_path / "moved")
+    assert "resuming after update 10" in train(tmp_path, moved, dropout=0.1, eval_interval=3, checkpoint_interval=7).err
     assert same_weights(tmp_path, trained) and metrics(tmp_path, "train_loss") == metrics(trained, "train_loss")
 
 
@@ -66,6 +85,48 @@ def test_a_foreign_folder_is_never_overwritten(tmp_path, text):
     before = snapshot(tmp_path)
     assert "another program" in train(tmp_path, text, overwrite=True, status=2).err
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["eval/mine.txt", "metrics.jsonl"])
+def test_another_programs_results_are_refused(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"step": 1}')
+    with pytest.raises(UserError, match="belongs to no nanopos run"):
+        look({"out_dir": tmp_path, "overwrite": True})
+
+
+def test_a_finished_run_notices_other_text_and_needs_none(tmp_path, text, trained):
+    given = parse(flags(out_dir=trained, data=write_text(tmp_path / "other", seed=1), dropout=0.1))
+    with pytest.raises(UserError, match="the data differ"):
+        look(given)
+    saved = load(trained)
+    saved["settings"]["data"] = gone = str(tmp_path / "gone")
+    torch.save(saved, tmp_path / "ckpt.pt")
+    assert look(given | {"out_dir": tmp_path, "data": gone})[0]["iter"] == 20
+
+
+def test_a_run_that_failed_before_its_first_update_takes_new_settings(tmp_path, trained):
+    shutil.copy(trained / "config.json", tmp_path)
+    assert look({"out_dir": tmp_path, "n_embd": 8}) == (None, None)
+    shutil.copy(trained / "metrics.jsonl", tmp_path)
+    with pytest.raises(UserError, match="n_embd was 16, now 8"):
+        look({"out_dir": tmp_path, "n_embd": 8})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_one_bad_gradient_under_a_finite_loss(dtype):
+    model, cpu = randomised("t5").train(), torch.device("cpu")
+    before = [p.clone() for p in model.parameters()]
+    model.posenc.table.register_hook(lambda grad: grad * math.nan)
+    learner = Learner(model, Settings(), World(cpu), dtype, compiled=False)
+    learner.scaler = torch.amp.GradScaler("cpu", init_scale=2, enabled=dtype == torch.float16)
+    assert learner.update(0, [(tokens(2, 16), tokens(2, 16, seed=1), None)], 32).isfinite()
+    if dtype == torch.float16:  # an overflow: every optimizer skips the step, and the scale falls
+        learner.check(1)
+        assert all(map(torch.equal, before, model.parameters())) and learner.scaler.get_scale() == 1
+    else:
+        with pytest.raises(FloatingPointError):
+            learner.check(1)
 
 
 def test_a_full_disk_and_changed_data_leave_the_checkpoint_whole(tmp_path, text):

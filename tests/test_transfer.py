@@ -5,11 +5,15 @@ import torch
 from models import randomised, tokens
 from scripts import metrics, train
 
-from data.tokenizer import ByteTokenizer
+from data.recall import SYMBOLS
+from data.tokenizer import BPETokenizer, ByteTokenizer
 from lab.checkpoint import pack
 from lab.cli import UserError
 from lab.experiment import plan
-from lab.transfer import take_weights
+from lab.extend import Extension
+from lab.generate import Sampler, generate
+from lab.scoring import position_ids, score
+from lab.transfer import inherit, take_weights
 from model import GPT
 
 
@@ -55,3 +59,31 @@ def test_random_positions_reach_the_model(tmp_path, text, trained):
     train(tmp_path, text, dropout=0.1, random_positions=512)
     random, usual = (dict(metrics(out, "train_loss")) for out in (tmp_path, trained))
     assert random[1] == usual[1] and random[20] != usual[20]  # the same start and batches, but other positions
+
+
+def test_a_model_of_random_positions_is_scored_and_sampled_on_such_ids():
+    model, x = randomised(random_positions=64), tokens(1, 25)
+    pos = position_ids(model, 24)
+    assert pos.diff().min() >= 1 and 24 < pos[-1] < 64 and position_ids(model, 64) is None
+    assert torch.equal(position_ids(model, 5), position_ids(model, 16)[:5])  # a prefix, as in training
+    logits = model(x[:, :-1], pos)[0].detach()
+    [losses] = score(model, [(x[0, :-1].numpy(), x[0, 1:].numpy())])
+    assert losses == pytest.approx(torch.nn.functional.cross_entropy(logits, x[0, 1:], reduction="none").numpy())
+    text = x[0, :5].tolist()
+    text += generate(model, text, 20, Sampler(0), torch.Generator(), Extension())
+    assert model(torch.tensor([text[:-1]]), pos)[0, 4:].argmax(-1).tolist() == text[5:]
+
+
+def test_yarn_after_longer_training_starts_from_the_longer_length(text):
+    _, longer, _ = continued(text, "rope", block_size=64)
+    assert Extension("yarn").apply(longer, 256).posenc.train_length == 64
+    assert (
+        "train_length=64" in inherit(pack(longer, ByteTokenizer()), {"posenc": "rope:scaling=yarn:factor=4"})["posenc"]
+    )
+
+
+def test_a_bpe_model_goes_on_with_the_recall_task():
+    tokenizer = BPETokenizer("bpe", [*(bytes([i]) for i in range(256)), b"ab"])
+    source = pack(randomised(vocab_size=258), tokenizer)
+    inputs, _, _ = plan({"data": "recall", "batch_size": 64}, source, torch.device("cpu")).loader().batch(0, range(64))
+    assert set(tokenizer.decode(inputs.flatten())) == set(SYMBOLS)
