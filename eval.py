@@ -61,7 +61,7 @@ from data.tokenizer import Tokenizer
 from lab import checkpoint, folder
 from lab.device import choose_device, out_of_memory
 from lab.experiment import load_corpus
-from lab.extend import METHODS, Extension
+from lab.extend import USUAL_METHODS, Extension
 from lab.files import write_json, write_text
 from lab.probes.length import chunked
 from lab.probes.order import own_texts
@@ -129,7 +129,7 @@ def measure(args: argparse.Namespace, subject: Subject, probes: list[str], out: 
 def evaluate(args: argparse.Namespace) -> None:
     run, device = checkpoint.find(args.run), choose_device(args.device)
     big = checkpoint.is_pretrained(run)  # which gets smaller defaults
-    extensions = [Extension.parse(spec) for spec in args.extend or (["plain", "crop"] if big else METHODS)]
+    extensions = [Extension.parse(spec) for spec in args.extend or (["plain", "crop"] if big else USUAL_METHODS)]
     saved = checkpoint.load(run)
     model, tokenizer = checkpoint.unpack(saved)
     identity = {"weights": weights_hash(model), "iter": saved["iter"], "posenc": model.posenc.spec}

@@ -7,5 +7,5 @@ block_size = 64
 eval_interval = 100
 eval_tokens = 24576
 probes = ["order", "pairs", "decode"]
+lengths = [64, 256]
 extend = ["plain"]
-samples = 24

@@ -8,4 +8,6 @@ batch_size = 32
 max_iters = 1000
 eval_tokens = 16384
 probes = ["recall"]
+extend = ["plain", "window", "linear", "ntk", "yarn", "llama3", "logn", "rerope"]
+lengths = [64, 256, 528]  # room for a distance of 512
 samples = 16

@@ -20,6 +20,7 @@ METHODS = {
     "logn": "",
     "rerope": "size",
 }
+USUAL_METHODS = [name for name in METHODS if name != "rerope"]  # which has no fused kernel, and so runs on request
 
 
 @dataclass(frozen=True)

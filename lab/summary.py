@@ -6,6 +6,7 @@ from lab.cli import UserError, command
 from lab.experiment import Experiment
 from lab.generate import short_sample
 from lab.probes.length import length
+from lab.probes.options import SAMPLES
 from lab.probes.order import order
 from lab.probes.rows import Row, cell
 from lab.probes.run import choose_lengths
@@ -33,7 +34,7 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
     except UserError:  # the held-out text is shorter than one window
         lengths = []
     if lengths:
-        samples = max(2, min(32, int(budget / sum(map(cost, lengths))) // (1 if model.config.causal else 4)))
+        samples = max(2, min(SAMPLES, int(budget / sum(map(cost, lengths))) // (1 if model.config.causal else 4)))
         subject = Subject(model, tokenizer, documents, lengths, reach, samples=samples)
         rows |= {row.x: row for row in length(subject)}
     lines.append("Loss on the same held-out targets, in nats a token, with 95% intervals:")

@@ -3,6 +3,7 @@
 from lab.cli import Parser, UserError, listed, nearest, number
 
 PROBES = ("length", "position", "chunked", "order", "pairs", "recall", "decode", "inspect")
+SAMPLES = 24
 
 
 def probe_name(name: str) -> str:
@@ -20,4 +21,4 @@ def add_probe_flags(parser: Parser) -> None:
         type=listed(str),
         help="some of plain,crop,window,linear,ntk,yarn,llama3,logn,rerope,\nwith options as in yarn:factor=4",
     )
-    add("--samples", type=number(int, 1), help="long windows to score; short ones are a multiple (default: 32)")
+    add("--samples", type=number(int, 1), help=f"long windows to score; short ones are a multiple (default: {SAMPLES})")

@@ -10,6 +10,7 @@ from data.corpus import Tokens
 from data.tokenizer import Tokenizer
 from lab.cli import UserError
 from lab.extend import Extension
+from lab.probes.options import SAMPLES
 from lab.probes.rows import Row
 from lab.scoring import BATCH_TOKENS, Floats, Window, score
 from lab.stats import bootstrap
@@ -51,7 +52,7 @@ class Subject:
     lengths: list[int]  # the contexts to try
     reach: int  # every target of the length probes has this much context; it decides which targets they are
     extensions: list[Extension] = field(default_factory=lambda: [Extension()])
-    samples: int = 32  # long windows; probes on short ones take a fixed multiple
+    samples: int = SAMPLES  # long windows; probes on short ones take a fixed multiple
     batch_tokens: int = BATCH_TOKENS
     synthetic: bool = False  # the recall task
     progress: Callable[[int], object] | None = None

@@ -15,7 +15,8 @@ from lab.cli import UserError, table
 from lab.device import choose_device, synchronize
 from lab.experiment import Experiment, memory_needed
 from lab.experiment import plan as plan_run
-from lab.extend import METHODS, Extension
+from lab.extend import USUAL_METHODS, Extension
+from lab.probes.options import SAMPLES
 from lab.probes.run import choose_lengths, usual_lengths
 from lab.probes.subject import halves, longest
 from lab.study.grid import Run, Study
@@ -142,8 +143,8 @@ def seconds_left(job: Job, study: Study, rate: float) -> float:
     s, c = job.experiment.settings, job.experiment.config
     token = 6 * c.n_embd * (c.n_layer * (4 * c.n_embd + 2 * c.mlp_width + 2 * c.block_size) + c.vocab_size)
     trained = (s.max_iters - job.steps_done) * s.step_sequences * s.block_size
-    methods = len(study.options.extend or METHODS) if "rope" in s.posenc else 3
-    probed = (study.options.samples or 32) * s.block_size * (45 * methods + 60 * (len(study.probes) - 1))
+    methods = len(study.options.extend or USUAL_METHODS) if "rope" in s.posenc else 3
+    probed = (study.options.samples or SAMPLES) * s.block_size * (45 * methods + 60 * (len(study.probes) - 1))
     return 10 + token * (trained + (probed + s.eval_tokens * -(-s.max_iters // s.eval_interval)) / 3) / rate
 
 
