@@ -1,8 +1,9 @@
 question = "Which learning rate suits each core encoding at the default size?"
-learning_rate = [0.01, 0.02, 0.04]
+learning_rate = [0.01, 0.02, 0.04, 0.08]
 seed = 100  # not one that the other studies report
 max_iters = 120
 eval_tokens = 8192
 probes = ["length"]
 lengths = [128]
 extend = ["plain"]
+samples = 32
