@@ -62,6 +62,8 @@ def draw(
         axes.set_xscale("log", base=2)
         axes.xaxis.set_minor_locator(NullLocator())
     if markers and ticks:
+        powers = [tick for tick in ticks if tick.bit_count() == 1]
+        ticks = powers if log_x and len(ticks) > 10 and len(powers) > 3 else ticks
         ticks = ticks[:: -(-len(ticks) // 10)]
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
     if mark and ticks and ticks[0] <= mark <= ticks[-1]:

@@ -25,7 +25,9 @@ figure { margin: 0; } img { width: 100%; } figcaption { font-size: .9rem; color:
 pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; font-size: .85rem; }
 summary { cursor: pointer; font-weight: 600; padding: .3rem 0; }
 .hint { display: none; font-size: .8rem; color: #555; margin: 0; }
-@media (max-width: 40rem) { .hint { display: block; } }
+@media (max-width: 40rem) {
+  .hint { display: block; } table { font-size: .8rem; } th, td { padding: .3rem .35rem; }
+}
 """
 
 
