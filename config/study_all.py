@@ -9,5 +9,6 @@ n_embd = 96
 block_size = 64
 eval_interval = 100
 eval_tokens = 24576
-probes = ["length", "order", "recall"]
+probes = ["length", "order"]
 extend = ["plain"]
+samples = 16

@@ -161,7 +161,7 @@ def test_rates_are_chosen_on_other_text_and_bad_runs_are_shown(tmp_path, text):
     assert "rope, seed 0, rate 1000000000000.0: diverged" in done.out and "alibi, seed 0, rate 0.02: failed" in done.out
     assert "alibi: its best learning rate, 0.0001, is at the edge" in done.out and "rope: its best" not in done.out
     assert "one seed, no interval" in done.out
-    rows = [row for row in results(tmp_path) if row["arm"] == "rope" and row["targets"]]
+    rows = [row for row in results(tmp_path) if row["arm"] == "rope" and row["probe"] in ("length", "tuning")]
     assert len({row["targets"] for row in rows}) == 2 == len({(row["probe"], row["targets"]) for row in rows})
     (blocked / "metrics.jsonl.tmp").rmdir()
     again = run("ablate", *command)
