@@ -1,10 +1,8 @@
 """Each encoding against transformers or x-transformers, or else against its formula as a float64 loop."""
 
+import cmath
 import itertools
 import math
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -80,10 +78,8 @@ def rope_loop(distance, decay=lambda m, n: 1.0, pos=range(T)):
     def entry(h, i, j):
         n, total = pos[i] - pos[j], 0.0
         for m in range(D // 2):
-            angle = distance(n) * 10000 ** (-2 * m / D)
-            total += (q[h][i][m] * k[h][j][m].conjugate() * complex(math.cos(angle), math.sin(angle))).real * decay(
-                m, n
-            )
+            turn = cmath.rect(1, distance(n) * 10000 ** (-2 * m / D))
+            total += (q[h][i][m] * k[h][j][m].conjugate() * turn).real * decay(m, n)
         return total / math.sqrt(D)
 
     return loop(entry)
@@ -392,43 +388,6 @@ def test_fox_starts_as_alibi():
     assert_close(attention(posenc.build("fox", posenc.Shape(2, H, C, L))), attention(make("alibi")))
 
 
-# ---------------------------------------------------------------------------------------------------- the interface
-
-
-@pytest.mark.parametrize(
-    ("spec", "message"),
-    [
-        ("RoPe", "Did you mean rope"),
-        ("rope:500", "rope:key=value"),
-        ("rope:theta=500", "no option 'theta'. It has: .*base"),
-        ("alibi:base=2", "It has: none"),
-        ("rope:base=big", "finite float"),
-        ("rope:base=nan", "finite float"),
-        ("rope:rerope=-1", "at least 0"),
-        ("rope:rerope=1.5", "finite int"),
-        ("rope:base=1", "above 1"),
-        ("rope:layout=split", "interleaved, half"),
-        ("rope:factor=4", "needs a scaling"),
-        ("rope:scaling=yarn:factor=0", "above 0"),
-        ("rope:partial=0.2", "even, not 3"),
-        ("rope:p=2", "at most 1"),
-        ("rope:p=0.05", "keeps none"),
-        ("rope:skip_every=4", "skip no layer"),
-        ("sinusoidal:scaling=yarn", "does not apply"),
-        ("t5:n_buckets=2", "n_buckets"),
-    ],
-)
-def test_bad_options_are_refused(spec, message):
-    with pytest.raises(posenc.EncodingError, match=message):
-        make(spec)
-
-
-@pytest.mark.parametrize("name", list(posenc.ENCODINGS))
-def test_a_resolved_spec_builds_the_same_encoding_again(name):
-    encoding = make(name)
-    assert make(encoding.spec).options == encoding.options
-
-
 @pytest.mark.parametrize("hook", ["bias", "score"])
 def test_a_subclass_of_rope_can_add_a_general_bias(hook):
     def bias(self, c, layer):
@@ -439,10 +398,3 @@ def test_a_subclass_of_rope_can_add_a_general_bias(hook):
 
     encoding = type("Both", (posenc.Rope,), {hook: {"bias": bias, "score": score}[hook]})(posenc.Shape(2, H, C, L))
     check(encoding, rope_loop(lambda n: n) + loop(lambda h, i, j: math.cos(i - j)))
-
-
-@pytest.mark.slow
-def test_posenc_works_as_one_copied_file(tmp_path):
-    shutil.copy(posenc.__file__, tmp_path / "copied.py")
-    code = "import copied; print(copied.alibi_slopes(1).item())"
-    assert subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True) == "0.00390625\n"

@@ -1,0 +1,54 @@
+"""Building an encoding from its string, and posenc.py on its own."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import posenc
+
+
+def make(spec):
+    return posenc.build(spec, posenc.Shape(n_layer=2, n_head=3, n_embd=48, block_size=16))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("RoPe", "Did you mean rope"),
+        ("rope:500", "rope:key=value"),
+        ("rope:theta=500", "no option 'theta'. It has: .*base"),
+        ("alibi:base=2", "It has: none"),
+        ("rope:base=big", "finite float"),
+        ("rope:base=nan", "finite float"),
+        ("rope:rerope=-1", "at least 0"),
+        ("rope:rerope=1.5", "finite int"),
+        ("rope:base=1", "above 1"),
+        ("rope:layout=split", "interleaved, half"),
+        ("rope:factor=4", "needs a scaling"),
+        ("rope:scaling=yarn:factor=0", "above 0"),
+        ("rope:partial=0.2", "even, not 3"),
+        ("rope:p=2", "at most 1"),
+        ("rope:p=0.05", "keeps none"),
+        ("rope:skip_every=4", "skip no layer"),
+        ("sinusoidal:scaling=yarn", "does not apply"),
+        ("t5:n_buckets=2", "n_buckets"),
+    ],
+)
+def test_bad_options_are_refused(spec, message):
+    with pytest.raises(posenc.EncodingError, match=message):
+        make(spec)
+
+
+@pytest.mark.parametrize("name", list(posenc.ENCODINGS))
+def test_a_resolved_spec_builds_the_same_encoding_again(name):
+    encoding = make(name)
+    assert make(encoding.spec).options == encoding.options
+
+
+@pytest.mark.slow
+def test_posenc_works_as_one_copied_file(tmp_path):
+    shutil.copy(posenc.__file__, tmp_path / "copied.py")
+    code = "import copied; print(copied.alibi_slopes(1).item())"
+    assert subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True) == "0.00390625\n"
