@@ -116,14 +116,14 @@ def against_baseline(arms: list[Arm], baseline: Arm, name: str, key: Callable[[A
 def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
     yield from against_baseline(arms, baseline, "loss at the training length", lambda arm: arm.loss_key(1))
     yield from against_baseline(arms, baseline, *far_measure(arms))
-    held = {arm.name: length // arm.settings.block_size for arm in arms if (length := arm.holds_to())}
-    tried = max((key[2] // arm.settings.block_size for arm in arms for key in arm.keys("length")), default=0)
+    held = {arm.name: length / arm.settings.block_size for arm in arms if (length := arm.holds_to())}
+    tried = max((key[2] / arm.settings.block_size for arm in arms for key in arm.keys("length")), default=0)
     if tried > 1:
         groups = {
             times: ", ".join(name for name in held if held[name] == times) for times in sorted(held.values())[::-1]
         }
-        parts = "; ".join(f"{times}x for {names}" for times, names in groups.items())
-        yield f"Of lengths up to {tried}x, the loss stays within {TOLERANCE} nats to: {parts}."
+        parts = "; ".join(f"{times:.4g}x for {names}" for times, names in groups.items())
+        yield f"Of lengths up to {tried:.4g}x, the loss stays within {TOLERANCE} nats to: {parts}."
 
     unable = [arm.name for arm in arms if (inside := arm.recall_inside()) is not None and inside < ENOUGH]
     reaching = [f"{distance} for {arm.name}" for arm in arms if (distance := arm.recalls_to())]
