@@ -137,7 +137,9 @@ class HubTokenizer(Tokenizer):
         try:
             import tokenizers
         except ImportError:
-            raise DataError("a pretrained model's tokenizer needs another package: pip install tokenizers") from None
+            raise DataError("a pretrained tokenizer needs another package: pip install 'tokenizers<1'") from None
+        if not tokenizers.__version__.startswith("0."):
+            raise DataError(f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'")
         try:
             self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
         except Exception as error:  # the library raises nothing narrower

@@ -152,3 +152,9 @@ def test_pretrained_tokenizers(repo, eot):
         assert ids == reference.encode(text).ids and tokenizer.vocab_size == reference.get_vocab_size()
         assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
         assert tokenizer.eot == eot and eot not in tokenizer.encode("<|endoftext|>")
+
+
+def test_a_tokenizers_release_with_another_interface_is_named(monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(DataError, match="tokenizers<1"):
+        HubTokenizer("{}", 0)
