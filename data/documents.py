@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from data.errors import DataError, NotText
+from data.errors import NotText, UserError
 from data.text import COMPRESSED, read_text
 
 MAX_LINE = 32_000_000  # characters; a JSONL line is parsed whole, at up to 20 bytes of memory for each
@@ -32,7 +32,7 @@ def _lines(path: Path, text_encoding: str) -> Iterator[tuple[int, str]]:
     for block in read_text(path, text_encoding):
         lines = (rest + block).split("\n")  # not splitlines: U+2028 may stand inside a JSON string
         if len(lines[0]) > MAX_LINE:
-            raise DataError(
+            raise UserError(
                 f"{path}, line {number + 1}: longer than {MAX_LINE:,} characters, the limit for JSONL. "
                 "Save this document as a plain text file, which can be of any size"
             )
@@ -44,7 +44,7 @@ def _lines(path: Path, text_encoding: str) -> Iterator[tuple[int, str]]:
 
 def _jsonl(path: Path, text_key: str, text_encoding: str) -> Iterator[str | None]:
     # Data sets name both their JSONL and their metadata .json: the first line tells which this is.
-    problem = NotText if file_format(path) == "json" else DataError
+    problem = NotText if file_format(path) == "json" else UserError
     decode = json.JSONDecoder(strict=False).decode  # allows raw tabs in strings
     for number, line in _lines(path, text_encoding):
         if not line.strip():
@@ -61,7 +61,7 @@ def _jsonl(path: Path, text_key: str, text_encoding: str) -> Iterator[str | None
             raise problem(f"{path}, line {number}: no key {text_key!r} (it has {keys}). Choose one with --text_key")
         if not isinstance(record[text_key], str | None):
             raise problem(f"{path}, line {number}: {text_key!r} is not a string. Choose another key with --text_key")
-        problem = DataError
+        problem = UserError
         yield record[text_key]
 
 
@@ -70,12 +70,12 @@ def _parquet(path: Path, text_key: str) -> Iterator[str | None]:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise DataError(f"{path} is Parquet, which needs another package: pip install pyarrow") from None
+        raise UserError(f"{path} is Parquet, which needs another package: pip install pyarrow") from None
     try:
         # Buffered, so that a large row group is read page by page.
         with path.open("rb") as raw, pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file:
             if text_key not in (names := file.schema_arrow.names):
-                raise DataError(
+                raise UserError(
                     f"{path}: no column {text_key!r} (it has {', '.join(names)}). Choose one with --text_key"
                 )
             size = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
@@ -83,7 +83,7 @@ def _parquet(path: Path, text_key: str) -> Iterator[str | None]:
             for batch in file.iter_batches(batch_size=rows, columns=[text_key], use_threads=False):
                 for text in batch.column(0).to_pylist():
                     if not isinstance(text, str | None):
-                        raise DataError(f"{path}: column {text_key!r} is not strings. Choose another with --text_key")
+                        raise UserError(f"{path}: column {text_key!r} is not strings. Choose another with --text_key")
                     yield text
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{path} is not a whole Parquet file ({error}): get a whole copy") from None
+        raise UserError(f"{path} is not a whole Parquet file ({error}): get a whole copy") from None

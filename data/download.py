@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from data.cache import cache_dir, digest, file_digest, locked, write_json, writing
-from data.errors import DataError, notice
+from data.errors import UserError, notice
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def fetch_url(url: str) -> Path:
     try:
         parts = urlsplit(url)
     except ValueError as error:
-        raise DataError(f"{url} is not a valid address ({error}): check it") from None
+        raise UserError(f"{url} is not a valid address ({error}): check it") from None
     name = re.sub(r"[^\w.-]", "_", unquote(parts.path.rpartition("/")[2]), flags=re.ASCII)[-80:].strip(".")
     path = cache_dir() / "downloads" / digest(url) / (name or "download")  # the name's ending gives the format
     if not path.exists():
@@ -34,7 +34,7 @@ def fetch_url(url: str) -> Path:
                     file.flush()
                     pinned = parts.fragment.partition("sha256=")[2].lower()
                     if pinned and pinned != (found := file_digest(Path(file.name))):
-                        raise DataError(f"{url} has another checksum, {found}: the file has changed or is damaged")
+                        raise UserError(f"{url} has another checksum, {found}: the file has changed or is damaged")
     return path
 
 
@@ -44,7 +44,7 @@ def _retry(url: str, attempt: Callable[[], T]) -> T:
     while True:
         try:
             return attempt()
-        except DataError:
+        except UserError:
             raise
         except Exception as error:  # the errors of requests and of the Hub client share no base class
             status = getattr(getattr(error, "response", None), "status_code", 0)
@@ -52,7 +52,7 @@ def _retry(url: str, attempt: Callable[[], T]) -> T:
             final = isinstance(error, ValueError) or (400 <= status < 500 and status not in (408, 429))
             if final or not waits:
                 login = "; a private or gated data set needs `hf auth login`" if url.startswith("hf://") else ""
-                raise DataError(f"cannot download {url} ({cause}): check the address and connection{login}") from None
+                raise UserError(f"cannot download {url} ({cause}): check the address and connection{login}") from None
             notice(f"download failed ({cause}); trying again in {waits[0]:g} s")
             time.sleep(waits.pop(0))
 
@@ -66,7 +66,7 @@ def _download(url: str, name: str, file: BinaryIO) -> None:
     with requests.get(url, stream=True, timeout=TIMEOUT) as response:
         response.raise_for_status()
         if "text/html" in response.headers.get("Content-Type", "") and not name.endswith((".html", ".htm")):
-            raise DataError(f"{url} is a web page: give the address of the raw file")
+            raise UserError(f"{url} is a web page: give the address of the raw file")
         size = int(response.headers.get("Content-Length", 0))
         with tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             for block in response.iter_content(1 << 16):
@@ -80,7 +80,7 @@ def fetch_hub(url: str) -> list[Path]:
     """A file, folder or glob of a data set. The files go to Hugging Face's cache, and their list to ours."""
     match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+?)/?", url)
     if not match:
-        raise DataError(f"{url} names no files: write hf://datasets/OWNER/NAME/PATH, where PATH may be a glob")
+        raise UserError(f"{url} names no files: write hf://datasets/OWNER/NAME/PATH, where PATH may be a glob")
     listing = cache_dir() / "downloads" / digest(url) / "files.json"
     with locked(listing.parent):
         files = json.loads(listing.read_bytes()) if listing.exists() else []
@@ -101,5 +101,5 @@ def _download_hub(repo: str, revision: str | None, pattern: str) -> list[str]:
     names = sorted(item.path for item in tree if isinstance(item, RepoFile) and "/." not in "/" + item.path)
     globs = (pattern, pattern.replace("**/", ""), pattern + "/*")
     if not (names := [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]):
-        raise DataError(f"no file in the data set {repo} matches {pattern}: check the path")
+        raise UserError(f"no file in the data set {repo} matches {pattern}: check the path")
     return [str(api.hf_hub_download(repo, name, revision=commit, repo_type="dataset")) for name in names]

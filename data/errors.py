@@ -1,15 +1,21 @@
-"""What the data layer tells the user."""
+"""What nanopos tells the user: refusals and notices."""
 
 import sys
 
+from tqdm import tqdm
 
-class DataError(Exception):
+
+class UserError(Exception):
     """A user's mistake. The message names the cause and the way out; scripts print it and exit with status 2."""
 
 
-class NotText(DataError):
+DataError = UserError  # the name by which callers of `prepare` first caught it
+
+
+class NotText(UserError):
     """A file that holds no text: skipped in a folder, refused when it is named alone."""
 
 
 def notice(message: str) -> None:
-    print(message, file=sys.stderr)
+    """Print to stderr, above any progress bar."""
+    tqdm.write(message, file=sys.stderr)

@@ -18,7 +18,7 @@ import numpy as np
 from data.cache import cache_dir, content_digest, digest, locked, write_json
 from data.corpus import FORMAT_VERSION, Corpus, Tokens, load, save
 from data.documents import file_format
-from data.errors import DataError, notice
+from data.errors import UserError, notice
 from data.pretokenized import TokenFiles, as_text, find_tokens
 from data.recall import recall_file
 from data.sources import find_files
@@ -77,7 +77,7 @@ def prepare(
             if isinstance(tokenizer, str):
                 write_json(named, made.state())
     except OSError as error:
-        raise DataError(
+        raise UserError(
             f"cannot prepare {data}: {error}. Check its permissions, and that the cache folder {cache_dir()} "
             "can be written and has room (NANOPOS_CACHE moves it)"
         ) from None
@@ -87,14 +87,14 @@ def prepare(
 
 def _check(tokenizer: str | Tokenizer, vocab_size: int, text_encoding: str) -> None:
     if isinstance(tokenizer, str) and tokenizer not in TOKENIZERS:
-        raise DataError(f"unknown tokenizer {tokenizer!r}: choose one of {', '.join(TOKENIZERS)}")
+        raise UserError(f"unknown tokenizer {tokenizer!r}: choose one of {', '.join(TOKENIZERS)}")
     if tokenizer == "bpe" and not 257 <= vocab_size <= 1 << 24:
-        raise DataError(f"vocab_size={vocab_size}: bpe takes from 257 ids (the 256 bytes and eot) to {1 << 24:,}")
+        raise UserError(f"vocab_size={vocab_size}: bpe takes from 257 ids (the 256 bytes and eot) to {1 << 24:,}")
     try:
         if text_encoding != "auto":
             "a".encode(text_encoding)
     except (LookupError, UnicodeError):
-        raise DataError(f"unknown text_encoding {text_encoding!r}: use auto, or a name such as cp1252") from None
+        raise UserError(f"unknown text_encoding {text_encoding!r}: use auto, or a name such as cp1252") from None
 
 
 def _load_tokenizer(path: Path) -> Tokenizer | None:
@@ -175,7 +175,7 @@ def main() -> int:
         parser.add_argument(*flags, type=type(default), default=default, help=f"{text} (default: {default})")
     try:
         corpus = prepare(**vars(parser.parse_args()))
-    except DataError as error:
+    except UserError as error:
         notice(f"error: {error}")
         return 2
     except KeyboardInterrupt:

@@ -11,7 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from data.corpus import Tokens
-from data.errors import DataError
+from data.errors import UserError
 from data.tokenizer import MARK, CharTokenizer, Tokenizer
 from data.vocabulary import load_gpt2
 
@@ -39,7 +39,7 @@ class TokenFiles:
         if held_out:
             return iter([]), _read(self.val + self.train, tokenizer, VAL_TOKENS)
         if not (self.train and self.val):
-            raise DataError(
+            raise UserError(
                 f"{self.files[0]} has no {'val' if self.train else 'train'} file with it: "
                 "point --data at a folder with train.bin and val.bin, or with *_train_*.bin and *_val_*.bin"
             )
@@ -77,7 +77,7 @@ def _read_chars(path: Path) -> str:
             raise ValueError("its tokens are not single characters")
         return "".join(chars)
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise DataError(
+        raise UserError(
             f"{path} is not nanoGPT's table of characters ({type(error).__name__}: {error}): point --data at the text"
         ) from None
 
@@ -89,14 +89,14 @@ def _read(files: list[Path], tokenizer: Tokenizer, limit: int = 1 << 62) -> Iter
             size = path.stat().st_size
             magic, _, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()
             if magic == LLMC_LLAMA3:
-                raise DataError(f"{path} holds Llama 3 tokens: use llm.c's GPT-2 shards, or point --data at the text")
+                raise UserError(f"{path} holds Llama 3 tokens: use llm.c's GPT-2 shards, or point --data at the text")
             if size % 2 or size == 0 or (magic == LLMC_GPT2 and size != 1024 + 2 * count):
-                raise DataError(f"{path} is empty, cut short or damaged ({size:,} bytes): get a whole copy")
+                raise UserError(f"{path} is empty, cut short or damaged ({size:,} bytes): get a whole copy")
             file.seek(1024 if magic == LLMC_GPT2 else 0)
             while raw := file.read(2 * min(limit, 1 << 20)):
                 block = np.frombuffer(raw, "<u2")
                 if block.max() > largest:
-                    raise DataError(
+                    raise UserError(
                         f"{path} has the id {block.max()}, but its {tokenizer.name} vocabulary ends at {largest}: "
                         "token files must be uint16, and GPT-2's unless a meta.pkl lists their characters"
                     )

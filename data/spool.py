@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from data.documents import read_documents
-from data.errors import DataError, NotText, notice
+from data.errors import NotText, UserError, notice
 from data.tokenizer import MARK, utf8
 
 Span = tuple[int, int]
@@ -46,7 +46,7 @@ class Spool:
             notice(f"skipped {len(skipped):,} file(s) that are not text; the first: {skipped[0]}")
         if not self.documents:
             what = f"{files[0]} is" if len(files) == 1 else f"{files[0]} and the {len(files) - 1} after it are"
-            raise DataError(f"{what} empty: found 0 tokens. Point --data at some text")
+            raise UserError(f"{what} empty: found 0 tokens. Point --data at some text")
 
     def _add(self, blocks: Iterable[str], progress: Callable[[int], object]) -> None:
         end, blank = self.size + self.file.write(b"\xff"), True

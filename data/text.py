@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from data.errors import DataError, NotText
+from data.errors import NotText, UserError
 
 BLOCK = 1 << 20
 COMPRESSED = (".gz", ".xz", ".bz2")
@@ -33,7 +33,7 @@ def read_bytes(path: Path) -> Iterator[bytes]:
             while block := file.read(BLOCK):
                 yield block
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-            raise DataError(f"{path} is damaged or cut short ({error}): get a whole copy") from None
+            raise UserError(f"{path} is damaged or cut short ({error}): get a whole copy") from None
 
 
 def _is_utf8(path: Path) -> bool:
@@ -78,12 +78,12 @@ def read_text(path: Path, text_encoding: str = "auto") -> Iterator[str]:
             text = newlines.decode(decoder.decode(block, final=not block), final=not block)
         except UnicodeDecodeError as error:
             line += newlines.decode(error.object[: error.start].decode(encoding, "replace"), final=True).count("\n")
-            raise DataError(
+            raise UserError(
                 f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not valid {encoding}. Save the file "
                 "as UTF-8, or name its encoding: --text_encoding=cp1252 for Western Windows text, for example"
             ) from None
         except UnicodeError as error:
-            raise DataError(f"{path} is not {encoding} ({error}): name another --text_encoding") from None
+            raise UserError(f"{path} is not {encoding} ({error}): name another --text_encoding") from None
         if (nul := text.find("\0")) >= 0:
             line += text.count("\n", 0, nul)
             raise NotText(f"{path}, line {line}: a zero byte, so the file is binary or damaged. Save it as plain text")

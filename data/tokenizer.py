@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data.errors import DataError
+from data.errors import UserError
 
 Ids = NDArray[np.uint32]
 
@@ -99,7 +99,7 @@ class CharTokenizer(Tokenizer):
         ids = self._ids[code_points(text)]
         if (unknown := ids == self.eot).any():
             char = text[unknown.argmax()]
-            raise DataError(
+            raise UserError(
                 f"the character {char!r} (U+{ord(char):04X}) is not in this model's char vocabulary: "
                 "remove it, or train with --tokenizer=bpe, which takes any text"
             )
@@ -137,13 +137,13 @@ class HubTokenizer(Tokenizer):
         try:
             import tokenizers
         except ImportError:
-            raise DataError("a pretrained tokenizer needs another package: pip install 'tokenizers<1'") from None
+            raise UserError("a pretrained tokenizer needs another package: pip install 'tokenizers<1'") from None
         if not tokenizers.__version__.startswith("0."):
-            raise DataError(f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'")
+            raise UserError(f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'")
         try:
             self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
         except Exception as error:  # the library raises nothing narrower
-            raise DataError(f"tokenizer.json cannot be read ({error}): download the model again") from None
+            raise UserError(f"tokenizer.json cannot be read ({error}): download the model again") from None
         self._json = tokenizer_json
         self._inner.encode_special_tokens = True  # that is, as ordinary text
         self._inner.no_truncation()
@@ -151,7 +151,7 @@ class HubTokenizer(Tokenizer):
 
         decoder = json.dumps(json.loads(tokenizer_json)["decoder"], ensure_ascii=False)
         if "ByteLevel" not in decoder and "▁" not in decoder:
-            raise DataError("tokenizer.json is neither byte-level BPE nor SentencePiece-style: choose another model")
+            raise UserError("tokenizer.json is neither byte-level BPE nor SentencePiece-style: choose another model")
         to_bytes = _byte_level_bytes if "ByteLevel" in decoder else _sentencepiece_bytes
         by_id = {i: to_bytes(token) for token, i in self._inner.get_vocab(with_added_tokens=False).items()}
         for i, added in self._inner.get_added_tokens_decoder().items():
@@ -203,4 +203,4 @@ def from_state(state: dict[str, Any]) -> Tokenizer:
             return BPETokenizer(state["kind"], [base64.b64decode(token) for token in state["tokens"].split()])
         case "hub":
             return HubTokenizer(state["json"], state["eot"])
-    raise DataError(f"unknown kind of tokenizer {state.get('kind')!r}: a newer nanopos may read it")
+    raise UserError(f"unknown kind of tokenizer {state.get('kind')!r}: a newer nanopos may read it")

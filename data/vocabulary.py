@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from data.errors import DataError, notice
+from data.errors import UserError, notice
 from data.tokenizer import MARK, PATTERN, BPETokenizer, CharTokenizer, Tokenizer, code_points, pieces
 
 TOKENIZERS = ("bpe", "gpt2", "char", "byte")
@@ -48,7 +48,7 @@ def load_gpt2() -> Tokenizer:
         )
         ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab, GPT2_FILES["merges.txt"], GPT2_FILES["vocab.json"])
     except Exception as error:  # the Hub client's errors share no base class
-        raise DataError(
+        raise UserError(
             f"cannot get GPT-2's vocabulary from {repo} on Hugging Face ({type(error).__name__}): "
             "check the connection, or use --tokenizer=bpe, which needs no download"
         ) from None

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data.errors import DataError
+from data.errors import UserError
 from data.prepare import prepare
 
 TEXT = "Ein Café, bitte.\n" * 500
@@ -87,7 +87,7 @@ def test_retries(server, monkeypatch):
 )
 def test_a_failure_leaves_nothing_behind(server, tmp_path, faults, cause):
     server.faults += faults
-    with pytest.raises(DataError, match=cause):
+    with pytest.raises(UserError, match=cause):
         text_at(f"{server.url}/a%20b.txt")
     assert len(server.requests) == len(faults) and not list(tmp_path.rglob("a_b*"))
     assert text_at(f"{server.url}/a%20b.txt") == TEXT
@@ -96,7 +96,7 @@ def test_a_failure_leaves_nothing_behind(server, tmp_path, faults, cause):
 def test_a_pinned_checksum(server):
     url = f"{server.url}/a%20b.txt#sha256={hashlib.sha256(TEXT.encode()).hexdigest()}"
     server.files["/a b.txt"] = b"something else"
-    with pytest.raises(DataError, match="checksum"):
+    with pytest.raises(UserError, match="checksum"):
         text_at(url)
     server.files["/a b.txt"] = TEXT.encode()
     assert text_at(url) == TEXT
@@ -137,5 +137,5 @@ def test_hub_data_sets(server, tmp_path):
 
 
 def test_a_hub_address_without_files():
-    with pytest.raises(DataError, match="OWNER/NAME/PATH"):
+    with pytest.raises(UserError, match="OWNER/NAME/PATH"):
         prepare("hf://datasets/owner/name")

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.errors import DataError
+from data.errors import UserError
 from data.prepare import prepare
 from data.sources import find_files
 from data.tokenizer import from_state
@@ -143,13 +143,13 @@ def test_folders_and_globs(tmp_path, capsys):
 def test_mistakes(tmp_path, content, options, cause):
     if content is not None:
         write(tmp_path / "a.txt", content)
-    with pytest.raises(DataError, match=cause):
+    with pytest.raises(UserError, match=cause):
         prepare(str(tmp_path / "a.txt"), **options)
 
 
 def test_an_unusable_cache_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("NANOPOS_CACHE", path := write(tmp_path / "a.txt", "text"))
-    with pytest.raises(DataError, match="NANOPOS_CACHE"):
+    with pytest.raises(UserError, match="NANOPOS_CACHE"):
         prepare(path)
 
 

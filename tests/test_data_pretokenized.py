@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from data.errors import DataError
+from data.errors import UserError
 from data.prepare import prepare
 from data.tokenizer import BPETokenizer, ByteTokenizer, from_state
 
@@ -57,7 +57,7 @@ def test_meta_pkl_runs_no_code(chars):
             return os.mkdir, (str(chars / "ran"),)
 
     (chars / "meta.pkl").write_bytes(pickle.dumps({"itos": MakesAFolder()}))
-    with pytest.raises(DataError, match="meta.pkl.*only plain data"):
+    with pytest.raises(UserError, match="meta.pkl.*only plain data"):
         prepare(str(chars))
     assert not (chars / "ran").exists()
 
@@ -65,12 +65,12 @@ def test_meta_pkl_runs_no_code(chars):
 @pytest.mark.parametrize("raw, cause", [(b"", "empty"), (b"\1\0\1", "cut short"), (b"\1\0\xff\0", "the id 255")])
 def test_bad_token_files(chars, raw, cause):
     (chars / "val.bin").write_bytes(raw)
-    with pytest.raises(DataError, match=rf"val\.bin.*{cause}"):
+    with pytest.raises(UserError, match=rf"val\.bin.*{cause}"):
         prepare(str(chars))
 
 
 def test_one_file_alone_asks_for_the_folder(chars):
-    with pytest.raises(DataError, match="no val file"):
+    with pytest.raises(UserError, match="no val file"):
         prepare(str(chars / "train.bin"))
 
 
@@ -84,10 +84,10 @@ def test_llmc_shards(tmp_path, gpt2, monkeypatch):
     assert [d.tolist() for d in corpus.val.documents()] == [[7], [EOT, 8, 9], [EOT, 10]]
 
     os.truncate(tmp_path / "fineweb_train_000002.bin", 1026)
-    with pytest.raises(DataError, match="000002.bin.*cut short"):
+    with pytest.raises(UserError, match="000002.bin.*cut short"):
         prepare(str(tmp_path), gpt2)
     shard(tmp_path / "fineweb_train_000002.bin", [1, 0], magic=20240801)
-    with pytest.raises(DataError, match="Llama 3"):
+    with pytest.raises(UserError, match="Llama 3"):
         prepare(str(tmp_path), gpt2)
 
 

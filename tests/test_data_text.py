@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data.documents import read_documents
-from data.errors import DataError, NotText
+from data.errors import NotText, UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 LINES = st.lists(st.text(st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="\ufeff"), min_size=1))
@@ -65,7 +65,7 @@ def test_any_way_of_saving_jsonl(read, texts, saved, end, suffix, escape):
 def test_any_bytes_give_text_or_a_message(read, raw, name, start):
     try:
         assert "\r" not in "".join(read(name, start + raw))
-    except DataError as error:
+    except UserError as error:
         assert name in str(error)
 
 
@@ -76,7 +76,7 @@ def test_utf16_without_a_bom(read, encoding):
 
 def test_legacy_encodings_are_named_not_guessed(read):
     raw = ("plain\r\n" * 200_000 + TEXT).encode("cp1252")
-    with pytest.raises(DataError, match=r"a\.txt, line 200001: byte 0xE9.*--text_encoding=cp1252"):
+    with pytest.raises(UserError, match=r"a\.txt, line 200001: byte 0xE9.*--text_encoding=cp1252"):
         read("a.txt", raw)
     assert read("a.txt", raw, text_encoding="cp1252") == ["plain\n" * 200_000 + TEXT]
     assert read("a.txt", "日本語".encode("shift_jis"), text_encoding="shift_jis") == ["日本語"]
@@ -98,7 +98,7 @@ def test_binary_files(read, raw, encoding):
 
 @pytest.mark.parametrize("suffix", [".gz", ".XZ", ".bz2"])
 def test_a_truncated_archive(read, suffix):
-    with pytest.raises(DataError, match="cut short"):
+    with pytest.raises(UserError, match="cut short"):
         read("a" + suffix, PACKERS[suffix](TEXT.encode())[:-9])
 
 
@@ -115,7 +115,7 @@ def test_a_truncated_archive(read, suffix):
 def test_bad_jsonl_names_the_line(read, monkeypatch, line, cause):
     monkeypatch.setattr("data.documents.MAX_LINE", 50)
     monkeypatch.setattr("data.text.BLOCK", 16)
-    with pytest.raises(DataError, match=rf"a\.jsonl, line 3: {cause}"):
+    with pytest.raises(UserError, match=rf"a\.jsonl, line 3: {cause}"):
         read("a.jsonl", b'{"text": "a"}\n\n' + line.encode())
 
 
@@ -130,5 +130,5 @@ def test_parquet(read):
         (raw, "id", "not strings"),
         (raw[:-9], "text", "whole"),
     ]:
-        with pytest.raises(DataError, match=cause):
+        with pytest.raises(UserError, match=cause):
             read("a.parquet", content, text_key=key)

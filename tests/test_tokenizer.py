@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from data.errors import DataError
+from data.errors import UserError
 from data.prepare import prepare
 from data.tokenizer import ByteTokenizer, CharTokenizer, HubTokenizer, from_state, pieces
 from data.vocabulary import collect_chars, load_gpt2, train_bpe
@@ -76,7 +76,7 @@ def test_char_round_trip_and_nanogpt_ids(text):
 
 
 def test_char_names_an_unknown_character():
-    with pytest.raises(DataError, match=r"'é' \(U\+00E9\)"):
+    with pytest.raises(UserError, match=r"'é' \(U\+00E9\)"):
         CharTokenizer("acf").encode("café")
 
 
@@ -90,11 +90,11 @@ def test_state_rebuilds_the_tokenizer(kind):
 
 
 def test_unknown_states_are_refused():
-    with pytest.raises(DataError, match="newer"):
+    with pytest.raises(UserError, match="newer"):
         from_state({"kind": "future"})
-    with pytest.raises(DataError, match="cannot be read"):
+    with pytest.raises(UserError, match="cannot be read"):
         HubTokenizer("{}", 0)
-    with pytest.raises(DataError, match="neither"):
+    with pytest.raises(UserError, match="neither"):
         HubTokenizer(tokenizers.Tokenizer(tokenizers.models.WordPiece({"a": 0})).to_str(), 0)
 
 
@@ -156,5 +156,5 @@ def test_pretrained_tokenizers(repo, eot):
 
 def test_a_tokenizers_release_with_another_interface_is_named(monkeypatch):
     monkeypatch.setattr("tokenizers.__version__", "1.0.0")
-    with pytest.raises(DataError, match="tokenizers<1"):
+    with pytest.raises(UserError, match="tokenizers<1"):
         HubTokenizer("{}", 0)
