@@ -37,7 +37,10 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "gzip":
             body = gzip.compress(body)
             self.send_header("Content-Encoding", "gzip")
-        self.send_header("Content-Type", "text/html" if fault == "page" else "application/octet-stream")
+        if fault == 302:
+            self.send_header("Location", self.path)
+        is_page = fault == "page" or isinstance(fault, int)  # servers send errors and redirects as HTML
+        self.send_header("Content-Type", "text/html" if is_page else "application/octet-stream")
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", COMMIT)
@@ -75,6 +78,18 @@ def test_a_file_is_fetched_once_and_read_by_its_ending(server):
     assert text_at(url) == text_at(url) == TEXT and len(server.requests) == 1
 
 
+def test_a_redirect_is_followed(server):
+    server.faults.append(302)
+    assert text_at(f"{server.url}/a%20b.txt") == TEXT and len(server.requests) == 2
+
+
+def test_a_download_has_the_permissions_of_any_new_file(server, tmp_path):
+    text_at(f"{server.url}/a%20b.txt")
+    (download,) = tmp_path.rglob("a_b.txt")
+    (tmp_path / "new").touch()
+    assert download.stat().st_mode == (tmp_path / "new").stat().st_mode
+
+
 def test_retries(server, monkeypatch):
     monkeypatch.setattr("data.download.TIMEOUT", 1.0)
     server.faults += [503, "cut", "stall", "gzip"]
@@ -89,7 +104,7 @@ def test_a_failure_leaves_nothing_behind(server, tmp_path, faults, cause):
     server.faults += faults
     with pytest.raises(UserError, match=cause):
         text_at(f"{server.url}/a%20b.txt")
-    assert len(server.requests) == len(faults) and not list(tmp_path.rglob("a_b*"))
+    assert len(server.requests) == len(faults) and not list(tmp_path.glob("cache/downloads/*/[!.]*"))
     assert text_at(f"{server.url}/a%20b.txt") == TEXT
 
 
@@ -136,6 +151,6 @@ def test_hub_data_sets(server, tmp_path):
     assert no_vocabulary.returncode == 2 and "--tokenizer=bpe" in no_vocabulary.stderr
 
 
-def test_a_hub_address_without_files():
+def test_a_hub_url_without_files():
     with pytest.raises(UserError, match="OWNER/NAME/PATH"):
         prepare("hf://datasets/owner/name")
