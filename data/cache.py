@@ -15,12 +15,14 @@ from data.errors import notice
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("NANOPOS_CACHE") or platformdirs.user_cache_dir("nanopos")).expanduser().absolute()
+    folder = os.environ.get("NANOPOS_CACHE") or platformdirs.user_cache_dir("nanopos")
+    return Path(folder).expanduser().absolute()
 
 
 def digest(value: object) -> str:
     """A short hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+    text = json.dumps(value, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def file_digest(path: Path) -> str:
@@ -32,13 +34,14 @@ def content_digest(files: list[Path]) -> str:
     """A hash of the files' bytes, remembered for as long as the file system says that nothing has touched them."""
     stats = [path.stat() for path in files]
     stamps = [
-        (str(path.absolute()), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in zip(files, stats)
+        (str(path.absolute()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path, stat in zip(files, stats)
     ]
     memo = cache_dir() / "hashes" / digest(stamps)
     if memo.exists():
         return memo.read_text()
     # Timestamps are coarse: a file written just now could change again and keep them.
-    settled = all(time.time() - max(s.st_mtime, s.st_ctime) > 2 for s in stats)
+    settled = all(time.time() - max(stat.st_mtime, stat.st_ctime) > 2 for stat in stats)
     result = digest([file_digest(path) for path in files])
     if settled:
         with suppress(OSError), locked(memo.parent), writing(memo) as file:  # a read-only cache still serves

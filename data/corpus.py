@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data.cache import cache_dir, digest, write_json, writing
+from data.cache import digest, write_json, writing
 from data.tokenizer import Tokenizer
-
-__all__ = ["FORMAT_VERSION", "Corpus", "Split", "Tokens", "cache_dir", "load", "save"]
 
 FORMAT_VERSION = 1  # part of every entry's key: raise it when the same input would give other files
 Tokens = NDArray[np.unsignedinteger[Any]]
@@ -32,13 +30,15 @@ class Split:
     @property
     def tokens(self) -> Tokens:
         """A fresh map each time: pages read through a map count as the process's memory until it is dropped."""
-        return np.memmap(self.path, self.dtype, "r") if self.length else np.empty(0, self.dtype)
+        if self.length == 0:  # an empty file cannot be mapped
+            return np.empty(0, self.dtype)
+        return np.memmap(self.path, self.dtype, "r")
 
     def documents(self) -> list[Tokens]:
-        """Views, each starting with its eot where it has one. This reads the whole split: it is meant for val."""
+        """Views, each starting with its eot where it has one. Meant for validation: this reads the whole split."""
         tokens = np.asarray(self.tokens)
         parts = np.split(tokens, np.flatnonzero(tokens == self.eot))
-        return [part for part in parts if len(part) and part[-1] != self.eot]
+        return [part for part in parts if len(part) and part[-1] != self.eot]  # a lone eot is no document
 
 
 @dataclass
@@ -50,21 +50,16 @@ class Corpus:
 
 
 def save(entry: Path, tokenizer: Tokenizer, train: Iterable[Tokens], val: Iterable[Tokens]) -> Corpus:
-    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    lengths, hashes = {}, []
-    for name, blocks in (("train", train), ("val", val)):
-        sha = hashlib.sha256()
-        with writing(entry / f"{name}.bin") as file:
-            for block in blocks:
-                raw = block.astype(dtype).tobytes()
-                sha.update(raw)
-                file.write(raw)
-            lengths[name] = file.tell() // np.dtype(dtype).itemsize
-        hashes.append(sha.hexdigest())
-    fingerprint = digest([hashes, tokenizer.state()])
-    # Written last: an entry without it does not exist.
-    meta = {"format_version": FORMAT_VERSION, "dtype": dtype, "tokens": lengths, "fingerprint": fingerprint}
-    write_json(entry / "meta.json", meta)
+    dtype = "<u2" if tokenizer.vocab_size <= 65_536 else "<u4"
+    train_length, train_hash = _write_tokens(entry / "train.bin", train, dtype)
+    val_length, val_hash = _write_tokens(entry / "val.bin", val, dtype)
+    meta = {
+        "format_version": FORMAT_VERSION,
+        "dtype": dtype,
+        "tokens": {"train": train_length, "val": val_length},
+        "fingerprint": digest([[train_hash, val_hash], tokenizer.state()]),
+    }
+    write_json(entry / "meta.json", meta)  # written last: an entry without it does not exist
     return _open(entry, tokenizer)
 
 
@@ -72,13 +67,31 @@ def load(entry: Path, tokenizer: Tokenizer) -> Corpus | None:
     """None if the entry is missing, unfinished or damaged."""
     try:
         corpus = _open(entry, tokenizer)
-        whole = all(s.path.stat().st_size == len(s) * np.dtype(s.dtype).itemsize for s in (corpus.train, corpus.val))
+        whole = _is_whole(corpus.train) and _is_whole(corpus.val)
     except (FileNotFoundError, ValueError, KeyError):
         return None
     return corpus if whole else None
 
 
+def _write_tokens(path: Path, blocks: Iterable[Tokens], dtype: str) -> tuple[int, str]:
+    """Returns the number of tokens and the file's SHA-256."""
+    length = 0
+    sha256 = hashlib.sha256()
+    with writing(path) as file:
+        for block in blocks:
+            raw = block.astype(dtype).tobytes()
+            file.write(raw)
+            sha256.update(raw)
+            length += block.size
+    return length, sha256.hexdigest()
+
+
 def _open(entry: Path, tokenizer: Tokenizer) -> Corpus:
     meta = json.loads((entry / "meta.json").read_bytes())
-    train, val = (Split(entry / f"{s}.bin", meta["dtype"], meta["tokens"][s], tokenizer.eot) for s in ("train", "val"))
+    train = Split(entry / "train.bin", meta["dtype"], meta["tokens"]["train"], tokenizer.eot)
+    val = Split(entry / "val.bin", meta["dtype"], meta["tokens"]["val"], tokenizer.eot)
     return Corpus(train, val, tokenizer, meta["fingerprint"])
+
+
+def _is_whole(split: Split) -> bool:
+    return split.path.stat().st_size == len(split) * np.dtype(split.dtype).itemsize

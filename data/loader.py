@@ -21,7 +21,8 @@ def masked_count(length: int) -> int:
 
 def choose_masks(rng: np.random.Generator, count: int, length: int) -> NDArray[np.bool_]:
     """(count, length), with the same number masked in each row."""
-    return rng.permuted(np.tile(np.arange(length) < masked_count(length), (count, 1)), axis=1)
+    row = np.arange(length) < masked_count(length)
+    return rng.permuted(np.tile(row, (count, 1)), axis=1)
 
 
 def examples(tokens: NDArray[Any], mask_id: int | None, masks: NDArray[np.bool_] | None = None) -> tuple[Ids, Ids]:
@@ -30,12 +31,14 @@ def examples(tokens: NDArray[Any], mask_id: int | None, masks: NDArray[np.bool_]
     The masks are the same at every call unless they are given.
     """
     tokens = tokens.astype(np.int64)
-    inputs, targets = tokens[..., :-1], tokens[..., 1:]
+    targets = tokens[..., 1:]
     if mask_id is None:
-        return inputs, targets
+        return tokens[..., :-1], targets
     if masks is None:
         masks = choose_masks(np.random.default_rng(0), 1, targets.size).reshape(targets.shape)
-    return np.where(masks, mask_id, targets), np.where(masks, targets, IGNORE)
+    masked_inputs = np.where(masks, mask_id, targets)
+    masked_targets = np.where(masks, targets, IGNORE)
+    return masked_inputs, masked_targets
 
 
 @dataclass
@@ -45,29 +48,40 @@ class Loader:
     sequences: int  # in one step, over all processes
     length: int
     mask_id: int | None = None
-    random_positions: int = 0
+    random_positions: int = 0  # above 0, draw each row's position ids from this many (Ruoss et al. 2023)
     recall_steps: int = 0  # above 0, make the recall task for a run of this many steps
 
     @property
     def targets_per_step(self) -> int:
-        return self.sequences * (self.length if self.mask_id is None else masked_count(self.length))
+        if self.mask_id is None:
+            return self.sequences * self.length
+        return self.sequences * masked_count(self.length)
 
     def batch(self, step: int, rows: range) -> tuple[Ids, Ids, Ids | None]:
         """Inputs, targets and any position ids for some rows of a step. Every process draws the whole step."""
-        rng, part = np.random.default_rng([self.seed, step]), slice(rows.start, rows.stop)
-        if self.recall_steps:
-            symbols = symbol_ids(self.corpus.tokenizer)
-            windows = symbols[recall_windows(rng, self.sequences, self.length + 1, step / self.recall_steps)[part]]
-        else:
-            tokens = self.corpus.train.tokens
-            starts = rng.integers(len(tokens) - self.length, size=self.sequences)[part]
-            windows = np.stack([tokens[start : start + self.length + 1] for start in starts])
-        masks = None if self.mask_id is None else choose_masks(rng, self.sequences, self.length)[part]
+        rng = np.random.default_rng([self.seed, step])
+        own_rows = slice(rows.start, rows.stop)
+        windows = self._draw_windows(rng, step, own_rows)  # (rows, T + 1)
+
+        masks = None
+        if self.mask_id is not None:
+            masks = choose_masks(rng, self.sequences, self.length)[own_rows]
+        inputs, targets = examples(windows, self.mask_id, masks)  # (rows, T) each
+
         pos = None
-        if self.random_positions:  # Ruoss et al. 2023
+        if self.random_positions:
             draws = [rng.choice(self.random_positions, self.length, replace=False) for _ in range(self.sequences)]
-            pos = np.sort(draws[part])
-        return *examples(windows, self.mask_id, masks), pos
+            pos = np.sort(draws[own_rows])  # (rows, T)
+        return inputs, targets, pos
+
+    def _draw_windows(self, rng: np.random.Generator, step: int, own_rows: slice) -> NDArray[Any]:
+        if self.recall_steps:
+            progress = step / self.recall_steps
+            symbols = recall_windows(rng, self.sequences, self.length + 1, progress)
+            return symbol_ids(self.corpus.tokenizer)[symbols[own_rows]]
+        tokens = self.corpus.train.tokens
+        starts = rng.integers(len(tokens) - self.length, size=self.sequences)
+        return np.stack([tokens[start : start + self.length + 1] for start in starts[own_rows]])
 
 
 def validation_windows(split: Split, length: int, limit: int, mask_id: int | None) -> list[tuple[Ids, Ids]]:
@@ -76,10 +90,18 @@ def validation_windows(split: Split, length: int, limit: int, mask_id: int | Non
     That is all of the split, or `limit` targets in runs spread evenly over it. They do not depend on `length`.
     """
     tokens = split.tokens
-    if len(tokens) - 1 <= limit:
-        inputs, targets = examples(tokens[None], mask_id)
+    target_count = len(tokens) - 1
+    if target_count <= limit:
+        runs = tokens[None]
     else:
-        run = min(BLOCK, limit)
-        starts = np.linspace(0, len(tokens) - 1 - run, limit // run).astype(int)
-        inputs, targets = examples(np.stack([tokens[start : start + run + 1] for start in starts]), mask_id)
-    return [(x[a : a + length], y[a : a + length]) for x, y in zip(inputs, targets) for a in range(0, len(x), length)]
+        run_length = min(BLOCK, limit)
+        starts = np.linspace(0, target_count - run_length, limit // run_length).astype(int)
+        runs = np.stack([tokens[start : start + run_length + 1] for start in starts])
+    inputs, targets = examples(runs, mask_id)  # (runs, run length) each
+
+    windows = []
+    for run_inputs, run_targets in zip(inputs, targets):
+        for start in range(0, len(run_inputs), length):
+            window = slice(start, start + length)
+            windows.append((run_inputs[window], run_targets[window]))
+    return windows

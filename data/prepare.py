@@ -8,186 +8,253 @@ import json
 import os
 import sys
 import tempfile
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+from tqdm import tqdm
 
 from data.cache import cache_dir, content_digest, digest, locked, write_json
 from data.corpus import FORMAT_VERSION, Corpus, Tokens, load, save
 from data.documents import file_format
+from data.encode import encode_stream
 from data.errors import UserError, notice
 from data.pretokenized import TokenFiles, as_text, find_tokens
 from data.recall import recall_file
 from data.sources import find_files
+from data.split import split_spool
 from data.spool import Spool
-from data.tokenizer import MARK, ByteTokenizer, Tokenizer, from_state, pieces
+from data.threads import no_tqdm_monitor, usable_cores
+from data.tokenizer import ByteTokenizer, Tokenizer, from_state
 from data.vocabulary import TOKENIZERS, collect_chars, load_gpt2, train_bpe
+
+MAX_VOCAB_SIZE = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `prepare`."""
+
+    data: str
+    tokenizer: str | Tokenizer
+    vocab_size: int
+    text_key: str
+    text_encoding: str
+    held_out: bool
 
 
 def prepare(
-    data: str = "sotu",
+    data: str | Path = "sotu",
     tokenizer: str | Tokenizer = "bpe",
     vocab_size: int = 1024,
     text_key: str = "text",
     text_encoding: str = "auto",
     held_out: bool = False,
 ) -> Corpus:
-    """The tokens of `data`, made on first use. A Tokenizer is used as it is; `held_out` puts all the text in val."""
-    _check(tokenizer, vocab_size, text_encoding)
+    """The tokens of `data`, made on first use.
+
+    A Tokenizer is used as it is. `held_out` puts all the text in the validation set.
+    """
+    _check_options(tokenizer, vocab_size, text_encoding)
+    if isinstance(data, Path):
+        data = os.path.join(os.curdir, data.expanduser())  # ./sotu is a folder, not the built-in text
     try:
         if data == "recall":
-            data, text_key, held_out = str(recall_file()), "text", False
-            tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else "char"
-        files, hidden = find_files(data)
-        if ready := find_tokens(files):
-            key = [content_digest(ready.files), len(ready.train), len(ready.val)]
-        else:
-            key = [content_digest(files), [file_format(path) for path in files], text_key, text_encoding]
-        folder = cache_dir() / "tokens" / digest([FORMAT_VERSION, key])
-        # A name points to the tokenizer that it made, so the name and that tokenizer lead to the same entry.
-        name = "own" if ready else f"bpe-{vocab_size}" if tokenizer == "bpe" else tokenizer
-        named = folder / f"{name}.json"
-
-        def entry(made: Tokenizer) -> Path:
-            return folder / (digest(made.state()) + "-held-out" * held_out)
-
-        def cached() -> Corpus | None:
-            made = tokenizer if isinstance(tokenizer, Tokenizer) else _load_tokenizer(named)
-            return load(entry(made), made) if made else None
-
-        if corpus := cached():
-            return corpus
-        with locked(folder), tempfile.TemporaryFile(dir=folder) as scratch:
-            if corpus := cached():  # made by another process while this one waited
-                return corpus
-            if ready:
-                made, train, val = _from_tokens(ready, tokenizer, held_out)
-            else:
-                if hidden:
-                    notice(f"skipped {hidden:,} hidden file(s) or folder(s)")
-                spool = Spool(scratch)
-                spool.add_files(files, text_key, text_encoding)
-                size = (spool.size - spool.documents) / 1e6
-                notice(f"{data}: {spool.documents:,} document(s) in {len(files):,} file(s), {size:,.2f} MB of text")
-                made, train, val = _from_text(spool, tokenizer, vocab_size, held_out)
-            corpus = load(entry(made), made) or save(entry(made), made, _progress(train), val)
+            data = str(recall_file())
+            text_key = "text"
+            held_out = False
             if isinstance(tokenizer, str):
-                write_json(named, made.state())
+                tokenizer = "char"
+        with no_tqdm_monitor():
+            return _load_or_make(_Request(data, tokenizer, vocab_size, text_key, text_encoding, held_out))
     except OSError as error:
         raise UserError(
             f"cannot prepare {data}: {error}. Check its permissions, and that the cache folder {cache_dir()} "
             "can be written and has room (NANOPOS_CACHE moves it)"
         ) from None
-    notice(f"{len(corpus.train):,} train and {len(corpus.val):,} val tokens ({made.name}, {made.vocab_size:,} ids)")
+
+
+def _check_options(tokenizer: str | Tokenizer, vocab_size: int, text_encoding: str) -> None:
+    if isinstance(tokenizer, str) and tokenizer not in TOKENIZERS:
+        raise UserError(f"unknown tokenizer {tokenizer!r}: choose one of {', '.join(TOKENIZERS)}")
+    if tokenizer == "bpe" and not 257 <= vocab_size <= MAX_VOCAB_SIZE:
+        raise UserError(
+            f"vocab_size={vocab_size}: bpe takes from 257 ids (the 256 bytes and eot) to {MAX_VOCAB_SIZE:,}"
+        )
+    if text_encoding != "auto":
+        try:
+            "a".encode(text_encoding)
+        except (LookupError, UnicodeError):
+            raise UserError(f"unknown text_encoding {text_encoding!r}: use auto, or a name such as cp1252") from None
+
+
+def _load_or_make(request: _Request) -> Corpus:
+    files, hidden_count = find_files(request.data)
+    token_files = find_tokens(files)
+    folder = _source_folder(request, files, token_files)
+    tokenizer_file = folder / _tokenizer_file_name(request, token_files)
+
+    corpus = _load_cached(request, folder, tokenizer_file)
+    if corpus:
+        return corpus
+    with locked(folder), ThreadPoolExecutor(usable_cores()) as pool:
+        corpus = _load_cached(request, folder, tokenizer_file)
+        if corpus:  # another process made it while this one waited for the lock
+            return corpus
+        if token_files:
+            corpus = _make_from_tokens(request, token_files, folder, pool)
+        else:
+            if hidden_count:
+                notice(f"skipped {hidden_count:,} hidden file(s) or folder(s)")
+            corpus = _make_from_text(request, files, folder, pool)
+        if isinstance(request.tokenizer, str):
+            write_json(tokenizer_file, corpus.tokenizer.state())
+    notice(
+        f"{len(corpus.train):,} training and {len(corpus.val):,} validation tokens "
+        f"({corpus.tokenizer.name}, {corpus.tokenizer.vocab_size:,} ids)"
+    )
     return corpus
 
 
-def _check(tokenizer: str | Tokenizer, vocab_size: int, text_encoding: str) -> None:
-    if isinstance(tokenizer, str) and tokenizer not in TOKENIZERS:
-        raise UserError(f"unknown tokenizer {tokenizer!r}: choose one of {', '.join(TOKENIZERS)}")
-    if tokenizer == "bpe" and not 257 <= vocab_size <= 1 << 24:
-        raise UserError(f"vocab_size={vocab_size}: bpe takes from 257 ids (the 256 bytes and eot) to {1 << 24:,}")
-    try:
-        if text_encoding != "auto":
-            "a".encode(text_encoding)
-    except (LookupError, UnicodeError):
-        raise UserError(f"unknown text_encoding {text_encoding!r}: use auto, or a name such as cp1252") from None
-
-
-def _load_tokenizer(path: Path) -> Tokenizer | None:
-    try:
-        return from_state(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError):
-        return None
-
-
-Plan = tuple[Tokenizer, Iterator[Tokens], Iterator[Tokens]]  # train and val are made as they are read
-
-
-def _from_text(spool: Spool, tokenizer: str | Tokenizer, vocab_size: int, held_out: bool) -> Plan:
-    if isinstance(tokenizer, Tokenizer):
-        made = tokenizer
-    elif tokenizer == "bpe":
-        made = train_bpe(spool.sample(spool.split()[0]), vocab_size)
-    elif tokenizer == "char":
-        made = collect_chars(spool.read([(0, spool.size)]))  # val's too, or it could not be encoded
+def _source_folder(request: _Request, files: list[Path], token_files: TokenFiles | None) -> Path:
+    """The cache folder for these bytes, read in this way. It holds one entry for each tokenizer."""
+    key: list[object]
+    if token_files:
+        key = [content_digest(token_files.files), len(token_files.train), len(token_files.val)]
     else:
-        made = load_gpt2() if tokenizer == "gpt2" else ByteTokenizer()
-    train, val = spool.split(held_out)
-    return made, _encode(spool.read(train), made), _encode(spool.read(val), made)
+        formats = [file_format(path) for path in files]
+        key = [content_digest(files), formats, request.text_key, request.text_encoding]
+    return cache_dir() / "tokens" / digest([FORMAT_VERSION, key])
 
 
-def _from_tokens(ready: TokenFiles, tokenizer: str | Tokenizer, held_out: bool) -> Plan:
-    own = ready.tokenizer(tokenizer)
-    made = tokenizer if isinstance(tokenizer, Tokenizer) else own
-    train, val = ready.split(own, held_out)
-    found = f"{ready.files[0].parent}: {len(ready.train + ready.val):,} file(s) of {own.name} tokens"
-    if (made.vocab, made.eot) == (own.vocab, own.eot):
+def _tokenizer_file_name(request: _Request, token_files: TokenFiles | None) -> str:
+    """The file that keeps the tokenizer which a name gave, so that the name and the tokenizer find the same entry."""
+    if token_files:
+        return "own.json"
+    if request.tokenizer == "bpe":
+        return f"bpe-{request.vocab_size}.json"
+    return f"{request.tokenizer}.json"
+
+
+def _entry_folder(folder: Path, tokenizer: Tokenizer, held_out: bool) -> Path:
+    name = digest(tokenizer.state())
+    if held_out:
+        name += "-held-out"
+    return folder / name
+
+
+def _load_cached(request: _Request, folder: Path, tokenizer_file: Path) -> Corpus | None:
+    if isinstance(request.tokenizer, Tokenizer):
+        tokenizer = request.tokenizer
+    else:
+        try:
+            tokenizer = from_state(json.loads(tokenizer_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+    return load(_entry_folder(folder, tokenizer, request.held_out), tokenizer)
+
+
+def _make_from_text(request: _Request, files: list[Path], folder: Path, pool: ThreadPoolExecutor) -> Corpus:
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        spool = Spool(scratch)
+        spool.add_files(files, request.text_key, request.text_encoding)
+        megabytes = (spool.size - spool.documents) / 1e6  # without the byte that starts each document
+        notice(
+            f"{request.data}: {spool.documents:,} document(s) in {len(files):,} file(s), {megabytes:,.2f} MB of text"
+        )
+
+        tokenizer = _make_tokenizer(request, spool)
+        train_spans, val_spans = split_spool(spool, request.held_out)
+        train = encode_stream(spool.read(train_spans), tokenizer, pool)
+        val = encode_stream(spool.read(val_spans), tokenizer, pool)
+        return _store(_entry_folder(folder, tokenizer, request.held_out), tokenizer, train, val)
+
+
+def _make_tokenizer(request: _Request, spool: Spool) -> Tokenizer:
+    if isinstance(request.tokenizer, Tokenizer):
+        return request.tokenizer
+    if request.tokenizer == "bpe":
+        train_spans, _ = split_spool(spool, held_out=False)
+        return train_bpe(spool.sample(train_spans), request.vocab_size)
+    if request.tokenizer == "char":
+        return collect_chars(spool.read([(0, spool.size)]))  # the validation set too, or it could not be encoded
+    if request.tokenizer == "gpt2":
+        return load_gpt2()
+    return ByteTokenizer()
+
+
+def _make_from_tokens(request: _Request, token_files: TokenFiles, folder: Path, pool: ThreadPoolExecutor) -> Corpus:
+    original = token_files.tokenizer(request.tokenizer)
+    tokenizer = request.tokenizer if isinstance(request.tokenizer, Tokenizer) else original
+    train, val = token_files.split(original, request.held_out)
+
+    file_count = len(token_files.train) + len(token_files.val)
+    found = f"{token_files.files[0].parent}: {file_count:,} file(s) of {original.name} tokens"
+    if tokenizer.vocab == original.vocab and tokenizer.eot == original.eot:
         notice(f"{found}, used as they are, whatever --tokenizer says")
-        return made, train, val
-    notice(f"{found}, encoded again with the model's tokenizer")
-    return made, _encode(as_text(train, own), made), _encode(as_text(val, own), made)
+    else:
+        notice(f"{found}, encoded again with the model's tokenizer")
+        train = encode_stream(as_text(train, original), tokenizer, pool)
+        val = encode_stream(as_text(val, original), tokenizer, pool)
+    return _store(_entry_folder(folder, tokenizer, request.held_out), tokenizer, train, val)
 
 
-def _encode(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Tokens]:
-    """Threads use all cores, because the tokenizers release the GIL. Few pieces are in flight, and order is kept."""
-    eot = np.array([tokenizer.eot], np.uint32)
-
-    def encode(piece: str) -> Tokens:
-        rest, *documents = piece.split(MARK)
-        parts = [tokenizer.encode_piece(rest, first=False)]
-        for document in documents:
-            parts += [eot, tokenizer.encode_piece(document, first=True)]
-        return np.concatenate(parts)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pending: deque[Future[Tokens]] = deque()
-    with ThreadPoolExecutor(cores) as pool:
-        for piece in pieces(blocks):
-            pending.append(pool.submit(encode, piece))
-            if len(pending) > 4 * cores:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+def _store(entry: Path, tokenizer: Tokenizer, train: Iterable[Tokens], val: Iterable[Tokens]) -> Corpus:
+    """`train` and `val` are lazy, so nothing is encoded if another name for this tokenizer has made the entry."""
+    return load(entry, tokenizer) or save(entry, tokenizer, _with_progress(train), val)
 
 
-def _progress(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
-    from tqdm import tqdm
-
+def _with_progress(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
     with tqdm(desc="encoding", unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar:
         for block in blocks:
             bar.update(len(block))
             yield block
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m data.prepare", description="Prepare tokens.", allow_abbrev=False)
-    for name, default, text in (
-        ("data", "sotu", "sotu, shakespeare, fineweb-edu, recall, or a file, folder, glob or address"),
-        ("tokenizer", "bpe", ", ".join(TOKENIZERS)),
-        ("vocab_size", 1024, "how many ids bpe has"),
-        ("text_key", "text", "the JSONL key or Parquet column that holds the text"),
-        ("text_encoding", "auto", "the encoding of files that are not UTF-8 and have no BOM"),
-    ):
-        flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(*flags, type=type(default), default=default, help=f"{text} (default: {default})")
+def _parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    installed = (__package__ or "").startswith("nanopos")
+    parser = argparse.ArgumentParser(
+        prog="nanopos prepare" if installed else "python -m data.prepare",
+        description="Prepare tokens.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--data", default="sotu", help="sotu, shakespeare, fineweb-edu, recall, or a file, folder, glob or URL"
+    )
+    parser.add_argument("--tokenizer", default="bpe", help=", ".join(TOKENIZERS))
+    parser.add_argument("--vocab_size", "--vocab-size", type=int, default=1024, help="how many ids bpe has")
+    parser.add_argument(
+        "--text_key", "--text-key", default="text", help="the JSONL key or Parquet column that holds the text"
+    )
+    parser.add_argument(
+        "--text_encoding",
+        "--text-encoding",
+        default="auto",
+        help="the encoding of files that are not UTF-8 and have no BOM",
+    )
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = _parse_flags(argv)
     try:
-        corpus = prepare(**vars(parser.parse_args()))
+        corpus = prepare(flags.data, flags.tokenizer, flags.vocab_size, flags.text_key, flags.text_encoding)
     except UserError as error:
         notice(f"error: {error}")
-        return 2
+        sys.exit(2)
     except KeyboardInterrupt:
-        return 130
-    counts = {
+        sys.exit(130)
+    summary = {
         "train_tokens": len(corpus.train),
         "val_tokens": len(corpus.val),
         "vocab_size": corpus.tokenizer.vocab_size,
+        "fingerprint": corpus.fingerprint,
+        "folder": str(corpus.train.path.parent),
     }
-    print(json.dumps({**counts, "fingerprint": corpus.fingerprint, "folder": str(corpus.train.path.parent)}))
-    return 0
+    print(json.dumps(summary))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

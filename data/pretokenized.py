@@ -3,20 +3,28 @@
 import codecs
 import pickle
 import re
+import struct
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 import numpy as np
 
 from data.corpus import Tokens
 from data.errors import UserError
-from data.tokenizer import MARK, CharTokenizer, Tokenizer
+from data.tokenizer import MARK_BYTE, CharTokenizer, Tokenizer
 from data.vocabulary import load_gpt2
 
-VAL_TOKENS = 5_000_000  # llm.c's val shard has 100 million
-LLMC_GPT2, LLMC_LLAMA3 = 20240520, 20240801  # the first int32 of a shard's 1,024-byte header
+VAL_TOKENS = 5_000_000  # llm.c's validation shard has 100 million
+BLOCK_TOKENS = 1 << 20
+TOKEN_BYTES = 2  # uint16
+GPT2_VOCAB_SIZES = (50257, 50304)  # as it is, and as nanoGPT pads it
+# An llm.c shard has a header that starts with three int32s: a magic number, a version and the number of tokens.
+LLMC_HEADER_BYTES = 1024
+LLMC_GPT2 = 20240520
+LLMC_LLAMA3 = 20240801
 
 
 @dataclass
@@ -27,20 +35,27 @@ class TokenFiles:
 
     @property
     def files(self) -> list[Path]:
-        return self.train + self.val + ([self.meta] if self.meta else [])
+        files = self.train + self.val
+        if self.meta:
+            files.append(self.meta)
+        return files
 
-    def tokenizer(self, given: str | Tokenizer) -> Tokenizer:
+    def tokenizer(self, requested: str | Tokenizer) -> Tokenizer:
         """The one that made these tokens: the characters in meta.pkl, or else GPT-2's, as nanoGPT assumes."""
-        if self.meta and (chars := _read_chars(self.meta)):
+        chars = _read_chars(self.meta) if self.meta else ""
+        if chars:
             return CharTokenizer(chars)
-        return given if isinstance(given, Tokenizer) and given.name == "gpt2" else load_gpt2()
+        if isinstance(requested, Tokenizer) and requested.name == "gpt2":
+            return requested  # saves the download
+        return load_gpt2()
 
     def split(self, tokenizer: Tokenizer, held_out: bool) -> tuple[Iterator[Tokens], Iterator[Tokens]]:
         if held_out:
             return iter([]), _read(self.val + self.train, tokenizer, VAL_TOKENS)
         if not (self.train and self.val):
+            missing = "validation" if self.train else "training"
             raise UserError(
-                f"{self.files[0]} has no {'val' if self.train else 'train'} file with it: "
+                f"{self.files[0]} has no {missing} file with it: "
                 "point --data at a folder with train.bin and val.bin, or with *_train_*.bin and *_val_*.bin"
             )
         return _read(self.train, tokenizer), _read(self.val, tokenizer, VAL_TOKENS)
@@ -48,14 +63,14 @@ class TokenFiles:
 
 def find_tokens(files: list[Path]) -> TokenFiles | None:
     """Token files at the top level win over the text and scripts that nanoGPT keeps beside them."""
-    top = min(len(path.parts) for path in files)
-    train, val = (
-        [p for p in files if len(p.parts) == top and re.fullmatch(rf"(.*_)?{split}(_\d+)?\.bin", p.name)]
-        for split in ("train", "val")
-    )
-    if not train + val:
+    top_depth = min(len(path.parts) for path in files)
+    top_files = [path for path in files if len(path.parts) == top_depth]
+    train = [path for path in top_files if re.fullmatch(r"(.*_)?train(_\d+)?\.bin", path.name)]
+    val = [path for path in top_files if re.fullmatch(r"(.*_)?val(_\d+)?\.bin", path.name)]
+    shards = train + val
+    if not shards:
         return None
-    meta = (train + val)[0].with_name("meta.pkl")
+    meta = shards[0].with_name("meta.pkl")
     return TokenFiles(train, val, meta if meta.exists() else None)
 
 
@@ -70,7 +85,7 @@ def _read_chars(path: Path) -> str:
     try:
         with path.open("rb") as file:
             meta = _PlainUnpickler(file).load()
-        if "itos" not in meta and meta["vocab_size"] in (50257, 50304):
+        if "itos" not in meta and meta["vocab_size"] in GPT2_VOCAB_SIZES:
             return ""
         chars = [meta["itos"][i] for i in range(len(meta["itos"]))]
         if not chars or any(len(char) != 1 for char in chars):
@@ -82,31 +97,47 @@ def _read_chars(path: Path) -> str:
         ) from None
 
 
-def _read(files: list[Path], tokenizer: Tokenizer, limit: int = 1 << 62) -> Iterator[Tokens]:
-    largest = tokenizer.eot - (tokenizer.name == "char")  # nanoGPT's characters have no eot
+def _read(files: list[Path], tokenizer: Tokenizer, limit: int = sys.maxsize) -> Iterator[Tokens]:
+    """The first `limit` tokens of the files, in blocks."""
+    largest_id = tokenizer.eot
+    if tokenizer.name == "char":
+        largest_id -= 1  # nanoGPT's characters have no eot
+    remaining = limit
     for path in files:
         with path.open("rb") as file:
-            size = path.stat().st_size
-            magic, _, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()
-            if magic == LLMC_LLAMA3:
-                raise UserError(f"{path} holds Llama 3 tokens: use llm.c's GPT-2 shards, or point --data at the text")
-            if size % 2 or size == 0 or (magic == LLMC_GPT2 and size != 1024 + 2 * count):
-                raise UserError(f"{path} is empty, cut short or damaged ({size:,} bytes): get a whole copy")
-            file.seek(1024 if magic == LLMC_GPT2 else 0)
-            while raw := file.read(2 * min(limit, 1 << 20)):
+            _seek_to_tokens(path, file)
+            while raw := file.read(TOKEN_BYTES * min(remaining, BLOCK_TOKENS)):
                 block = np.frombuffer(raw, "<u2")
-                if block.max() > largest:
+                if block.max() > largest_id:
                     raise UserError(
-                        f"{path} has the id {block.max()}, but its {tokenizer.name} vocabulary ends at {largest}: "
+                        f"{path} has the id {block.max()}, but its {tokenizer.name} vocabulary ends at {largest_id}: "
                         "token files must be uint16, and GPT-2's unless a meta.pkl lists their characters"
                     )
-                limit -= len(block)
+                remaining -= len(block)
                 yield block
+
+
+def _seek_to_tokens(path: Path, file: BinaryIO) -> None:
+    """Check that the file is whole, and skip llm.c's header. nanoGPT's files have none."""
+    size = path.stat().st_size
+    header = file.read(12).ljust(12, b"\0")
+    magic, _version, token_count = struct.unpack("<3i", header)
+    if magic == LLMC_LLAMA3:
+        raise UserError(f"{path} holds Llama 3 tokens: use llm.c's GPT-2 shards, or point --data at the text")
+    if magic == LLMC_GPT2:
+        start = LLMC_HEADER_BYTES
+        whole = size == start + TOKEN_BYTES * token_count
+    else:
+        start = 0
+        whole = size > 0 and size % TOKEN_BYTES == 0
+    if not whole:
+        raise UserError(f"{path} is empty, cut short or damaged ({size:,} bytes): get a whole copy")
+    file.seek(start)
 
 
 def as_text(blocks: Iterable[Tokens], tokenizer: Tokenizer) -> Iterator[str]:
     """Tokens back as text with a MARK for each eot, for a model that has another tokenizer."""
-    table = list(tokenizer.vocab)
-    table[tokenizer.eot] = MARK.encode(errors="surrogateescape")
-    raw = (b"".join(map(table.__getitem__, block.tolist())) for block in blocks)
-    return codecs.iterdecode(raw, "utf-8", "surrogateescape")
+    vocab = list(tokenizer.vocab)
+    vocab[tokenizer.eot] = MARK_BYTE
+    byte_blocks = (b"".join([vocab[token] for token in block.tolist()]) for block in blocks)
+    return codecs.iterdecode(byte_blocks, "utf-8", "surrogateescape")

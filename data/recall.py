@@ -11,16 +11,23 @@ from data.cache import cache_dir, locked, writing
 from data.tokenizer import Tokenizer
 
 SYMBOLS = string.ascii_letters + string.digits + "+/"
+DOCUMENTS = 400
+DOCUMENT_LENGTH = 4096
 
 
 def recall_file() -> Path:
-    """Documents that each repeat one random span. They give the vocabulary and the held-out text."""
+    """Documents that each repeat one random span. They give the vocabulary and the validation set."""
     path = cache_dir() / "synthetic" / "recall-1.jsonl"
-    if not path.exists():
-        rng = np.random.default_rng(0)
-        spans = ("".join(rng.choice(list(SYMBOLS), rng.integers(8, 33))) for _ in range(400))
-        with locked(path.parent), writing(path) as file:
-            file.write("".join(json.dumps({"text": (span * 512)[:4096]}) + "\n" for span in spans).encode())
+    if path.exists():
+        return path
+    rng = np.random.default_rng(0)
+    with locked(path.parent), writing(path) as file:
+        for _ in range(DOCUMENTS):
+            span_length = rng.integers(8, 33)
+            span = "".join(rng.choice(list(SYMBOLS), span_length))
+            repeats = DOCUMENT_LENGTH // len(span) + 1
+            text = (span * repeats)[:DOCUMENT_LENGTH]
+            file.write(json.dumps({"text": text}).encode() + b"\n")
     return path
 
 
@@ -36,8 +43,14 @@ def recall_windows(rng: np.random.Generator, count: int, length: int, progress: 
     length grows over the first half of training.
     """
     longest = max(2, length * 11 // 16)
-    prefix = rng.integers(0, int(longest * min(1, 2 * progress)) + 1, (count, 1))
-    period = rng.integers(2, np.maximum(3, np.minimum(longest, length - prefix - length // 16) + 1))
-    at = np.arange(length)
-    source = np.where(at < prefix, at, prefix + (at - prefix) % period)
-    return np.take_along_axis(rng.integers(len(SYMBOLS), size=(count, length)), source, 1)
+    longest_prefix = int(longest * min(1, 2 * progress))
+    prefix = rng.integers(0, longest_prefix + 1, (count, 1))
+    room = length - prefix - length // 16  # the last sixteenth of a window is always a repeat
+    longest_period = np.clip(room, 2, longest)
+    period = rng.integers(2, longest_period + 1)  # (count, 1)
+
+    # With a prefix of 2 and a period of 3, the positions copy from 0 1 2 3 4 2 3 4 2 ...
+    position = np.arange(length)
+    source = np.where(position < prefix, position, prefix + (position - prefix) % period)  # (count, length)
+    symbols = rng.integers(len(SYMBOLS), size=(count, length))
+    return np.take_along_axis(symbols, source, axis=1)

@@ -15,12 +15,15 @@ from data.errors import UserError
 
 Ids = NDArray[np.uint32]
 
+CODE_POINTS = 0x110000  # all of Unicode
 # GPT-2's way of splitting text into words before merging: a space leads its word.
 PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
-# Stands for eot in a stream of text. It is how "surrogateescape" decodes the byte 0xFF, which UTF-8 never uses.
+# These stand for eot in a stream of bytes or text. UTF-8 never uses the byte, and "surrogateescape" decodes it to MARK.
+MARK_BYTE = b"\xff"
 MARK = "\udcff"
-# The last place where a word ends and a space or a document begins, or else a line ends. No token spans it.
-_CUTS = [re.compile(rf"(?s).*[^\s{MARK}](?=[{after}])") for after in (" " + MARK, "\n")]
+# These match up to the last word that a space, a new document or a line end follows. No token spans such a place.
+_TO_LAST_WORD_END = re.compile(rf"(?s).*[^\s{MARK}](?=[ {MARK}])")
+_TO_LAST_LINE_END = re.compile(rf"(?s).*[^\s{MARK}](?=\n)")
 
 
 def pieces(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
@@ -30,10 +33,12 @@ def pieces(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
     """
     text = ""
     for block in blocks:
-        text, start = text + block, 0
+        text += block
+        start = 0
         while len(text) - start > size:
-            cut = _CUTS[0].match(text, start, start + size) or _CUTS[1].match(text, start, start + size)
-            end = cut.end() if cut else start + size
+            limit = start + size
+            cut = _TO_LAST_WORD_END.match(text, start, limit) or _TO_LAST_LINE_END.match(text, start, limit)
+            end = cut.end() if cut else limit
             yield text[start:end]
             start = end
         text = text[start:]
@@ -55,7 +60,10 @@ def code_points(text: str) -> Ids:
 
 class Tokenizer(ABC):
     def __init__(self, name: str, vocab: list[bytes], eot: int) -> None:
-        self.name, self.vocab, self.eot, self.vocab_size = name, vocab, eot, len(vocab)
+        self.name = name
+        self.vocab = vocab  # each token's bytes, by id
+        self.eot = eot
+        self.vocab_size = len(vocab)
 
     @abstractmethod
     def encode_piece(self, text: str, first: bool) -> Ids:
@@ -67,7 +75,10 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Special tokens are neither added nor parsed: a literal <|endoftext|> is ordinary text."""
-        return [i for n, piece in enumerate(pieces([text])) for i in self.encode_piece(piece, n == 0).tolist()]
+        ids: list[int] = []
+        for index, piece in enumerate(pieces([text])):
+            ids += self.encode_piece(piece, first=index == 0).tolist()
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
@@ -79,7 +90,7 @@ class Tokenizer(ABC):
 
 class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
-        super().__init__("byte", [bytes([i]) for i in range(256)] + [b""], 256)
+        super().__init__("byte", [bytes([i]) for i in range(256)] + [b""], eot=256)
 
     def encode_piece(self, text: str, first: bool) -> Ids:
         return np.frombuffer(utf8(text), np.uint8).astype(np.uint32)
@@ -90,14 +101,15 @@ class ByteTokenizer(Tokenizer):
 
 class CharTokenizer(Tokenizer):
     def __init__(self, chars: str) -> None:
-        super().__init__("char", [char.encode() for char in chars] + [b""], len(chars))
+        super().__init__("char", [char.encode() for char in chars] + [b""], eot=len(chars))
         self.chars = chars
-        self._ids = np.full(0x110000, self.eot, np.uint32)  # by code point; eot stands for "unknown"
+        self._ids = np.full(CODE_POINTS, self.eot, np.uint32)  # by code point; eot stands for "unknown"
         self._ids[code_points(chars)] = np.arange(len(chars))
 
     def encode_piece(self, text: str, first: bool) -> Ids:
         ids = self._ids[code_points(text)]
-        if (unknown := ids == self.eot).any():
+        unknown = ids == self.eot
+        if unknown.any():
             char = text[unknown.argmax()]
             raise UserError(
                 f"the character {char!r} (U+{ord(char):04X}) is not in this model's char vocabulary: "
@@ -113,7 +125,7 @@ class BPETokenizer(Tokenizer):
     """Byte-level BPE run by tiktoken. `tokens` are in the order of their merges, and eot comes after them."""
 
     def __init__(self, name: str, tokens: list[bytes]) -> None:
-        super().__init__(name, [*tokens, b""], len(tokens))
+        super().__init__(name, [*tokens, b""], eot=len(tokens))
 
     @cached_property
     def _encoding(self) -> Any:
@@ -123,11 +135,13 @@ class BPETokenizer(Tokenizer):
         return tiktoken.Encoding(self.name, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
 
     def encode_piece(self, text: str, first: bool) -> Ids:
-        return self._encoding.encode_to_numpy(utf8(text).decode(), disallowed_special=())
+        valid_text = utf8(text).decode()
+        return self._encoding.encode_to_numpy(valid_text, disallowed_special=())
 
     def state(self) -> dict[str, Any]:
         # One string rather than a list: torch's weights_only loader is slow on 50,000 items.
-        return {"kind": self.name, "tokens": b" ".join(map(base64.b64encode, self.vocab[:-1])).decode()}
+        tokens = b" ".join(base64.b64encode(token) for token in self.vocab[:-1])
+        return {"kind": self.name, "tokens": tokens.decode()}
 
 
 class HubTokenizer(Tokenizer):
@@ -148,49 +162,67 @@ class HubTokenizer(Tokenizer):
         self._inner.encode_special_tokens = True  # that is, as ordinary text
         self._inner.no_truncation()
         self._inner.no_padding()
+        super().__init__("hub", self._read_vocab(eot), eot)
 
-        decoder = json.dumps(json.loads(tokenizer_json)["decoder"], ensure_ascii=False)
-        if "ByteLevel" not in decoder and "▁" not in decoder:
+    def _read_vocab(self, eot: int) -> list[bytes]:
+        decoder = json.dumps(json.loads(self._json)["decoder"], ensure_ascii=False)
+        if "ByteLevel" in decoder:
+            to_bytes = _byte_level_bytes
+        elif "▁" in decoder:
+            to_bytes = _sentencepiece_bytes
+        else:
             raise UserError("tokenizer.json is neither byte-level BPE nor SentencePiece-style: choose another model")
-        to_bytes = _byte_level_bytes if "ByteLevel" in decoder else _sentencepiece_bytes
-        by_id = {i: to_bytes(token) for token, i in self._inner.get_vocab(with_added_tokens=False).items()}
-        for i, added in self._inner.get_added_tokens_decoder().items():
-            by_id[i] = b"" if added.special else by_id.get(i, added.content.encode())
+
+        spellings = self._inner.get_vocab(with_added_tokens=False)
+        by_id = {token_id: to_bytes(spelling) for spelling, token_id in spellings.items()}
+        for token_id, added in self._inner.get_added_tokens_decoder().items():
+            if added.special:
+                by_id[token_id] = b""
+            elif token_id not in by_id:
+                by_id[token_id] = added.content.encode()
         by_id[eot] = b""
-        super().__init__("hub", [by_id.get(i, b"") for i in range(max(by_id) + 1)], eot)
+        return [by_id.get(token_id, b"") for token_id in range(max(by_id) + 1)]
 
     def _encode(self, text: str) -> list[int]:
+        valid_text = utf8(text).decode()
         # Of the library's calls, only those for batches let other threads run.
-        return self._inner.encode_batch_fast([utf8(text).decode()], add_special_tokens=False)[0].ids
+        batch = self._inner.encode_batch_fast([valid_text], add_special_tokens=False)
+        return batch[0].ids
 
     def encode_piece(self, text: str, first: bool) -> Ids:
         if not first:
             # SentencePiece puts a space before whatever it is given: let a dummy word take that space.
-            dummy, ids = self._encode("a"), self._encode("a" + text)
+            dummy = self._encode("a")
+            ids = self._encode("a" + text)
             if ids[: len(dummy)] == dummy:
                 return np.array(ids[len(dummy) :], np.uint32)
         return np.array(self._encode(text), np.uint32)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._inner.decode([int(i) for i in ids if self.token_bytes(i)])  # takes that space off again
+        ordinary_ids = [int(token_id) for token_id in ids if self.token_bytes(token_id)]
+        return self._inner.decode(ordinary_ids)  # takes SentencePiece's leading space off again
 
     def state(self) -> dict[str, Any]:
         return {"kind": "hub", "json": self._json, "eot": self.eot}
 
 
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and the other 68 as U+0100 onwards.
-_INVISIBLE = {0x100 + n: byte for n, byte in enumerate([*range(33), *range(127, 161), 173])}
+_INVISIBLE_BYTES = [*range(33), *range(127, 161), 173]
+_BYTE_OF_STAND_IN = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE_BYTES)}
 
 
 def _byte_level_bytes(token: str) -> bytes:
     try:
-        return token.translate(_INVISIBLE).encode("latin-1")
+        return token.translate(_BYTE_OF_STAND_IN).encode("latin-1")
     except UnicodeEncodeError:  # an added token, spelled as it is
         return token.encode()
 
 
 def _sentencepiece_bytes(token: str) -> bytes:
-    return bytes.fromhex(token[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
+    single_byte = re.fullmatch("<0x([0-9A-F]{2})>", token)
+    if single_byte:
+        return bytes.fromhex(single_byte[1])
+    return token.replace("▁", " ").encode()
 
 
 def from_state(state: dict[str, Any]) -> Tokenizer:
@@ -200,7 +232,8 @@ def from_state(state: dict[str, Any]) -> Tokenizer:
         case "char":
             return CharTokenizer(state["chars"])
         case "bpe" | "gpt2":
-            return BPETokenizer(state["kind"], [base64.b64decode(token) for token in state["tokens"].split()])
+            tokens = [base64.b64decode(token) for token in state["tokens"].split()]
+            return BPETokenizer(state["kind"], tokens)
         case "hub":
             return HubTokenizer(state["json"], state["eot"])
     raise UserError(f"unknown kind of tokenizer {state.get('kind')!r}: a newer nanopos may read it")

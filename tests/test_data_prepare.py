@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data.errors import UserError
-from data.prepare import prepare
+from data.prepare import main, prepare
 from data.sources import find_files
 from data.tokenizer import from_state
 
@@ -83,7 +83,7 @@ def test_unequal_documents_lose_nothing_and_hold_out_about_a_tenth(tmp_path_fact
 @pytest.mark.parametrize("count", [1, 3, 100, 70_000])
 @pytest.mark.parametrize("held_out", [False, True])
 def test_val_is_bounded(tmp_path, monkeypatch, count, held_out):
-    monkeypatch.setattr("data.spool.VAL_BYTES", 5000)
+    monkeypatch.setattr("data.split.VAL_BYTES", 5000)
     size = 210_000 // count
     corpus = prepare(write(tmp_path / "a.jsonl", *["x" * size] * count), "byte", held_out=held_out)
     assert 2500 <= len(corpus.val) <= 7500
@@ -192,7 +192,7 @@ def test_processes_at_once_leave_one_whole_entry(tmp_path, cache):
     runs = [start(f"--data={path}", "--vocab-size", "280") for _ in range(3)]
     results = [run.communicate(timeout=120) for run in runs]
     assert [run.returncode for run in runs] == [0, 0, 0]
-    assert len({out for out, _ in results}) == 1 and sum("val tokens" in err for _, err in results) == 1
+    assert len({out for out, _ in results}) == 1 and sum("validation tokens" in err for _, err in results) == 1
     assert len(list(cache.rglob("train.bin"))) == 1 and not list(cache.rglob("*.tmp"))
     assert "".join(sum(texts(prepare(path, vocab_size=280)), [])) == text
 
@@ -208,6 +208,55 @@ def test_the_command_exits_with_2_on_a_mistake(tmp_path):
     run = start(f"--data={tmp_path}/missing.txt")
     out, err = run.communicate()
     assert (run.returncode, out, err.count("\n")) == (2, "", 1) and "missing.txt" in err
+
+
+def test_main_prints_the_counts(tmp_path, capsys):
+    main([f"--data={write(tmp_path / 'a.txt', 'x' * 100)}", "--tokenizer=byte"])
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["train_tokens"], summary["val_tokens"], summary["vocab_size"]) == (1 + 90, 1 + 10, 257)
+
+
+def test_the_command_exits_with_130_on_ctrl_c(monkeypatch):
+    def interrupt(data):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("data.prepare.find_files", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        main([])
+
+
+@pytest.mark.parametrize("package, command", [("data", "python -m data.prepare"), ("nanopos.data", "nanopos prepare")])
+def test_the_usage_line_names_the_command(monkeypatch, capsys, package, command):
+    monkeypatch.setattr("data.prepare.__package__", package)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert capsys.readouterr().out.startswith(f"usage: {command} ")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "sotu", "recall"])
+def test_a_path_object_is_always_a_local_path(tmp_path, monkeypatch, name):
+    write(tmp_path / name, "my own text")
+    monkeypatch.chdir(tmp_path)
+    for path in (Path(name), tmp_path / name):
+        assert texts(prepare(path, "byte", held_out=True)) == [[], ["my own text"]]
+
+
+def test_no_thread_is_left_after_a_success_or_a_failure(tmp_path):
+    code = """
+import sys, threading
+from data.errors import UserError
+from data.prepare import prepare
+from data.tokenizer import CharTokenizer
+
+prepare(sys.argv[1], vocab_size=280)
+print(threading.active_count())
+try:
+    prepare(sys.argv[1], CharTokenizer("a"))
+except UserError:
+    print(threading.active_count())
+"""
+    path = write(tmp_path / "a.txt", prose(2000))
+    assert subprocess.check_output([sys.executable, "-c", code, path], cwd=ROOT, text=True).split() == ["1", "1"]
 
 
 def test_a_cache_hit_imports_nothing_heavy():

@@ -70,7 +70,7 @@ def test_bad_token_files(chars, raw, cause):
 
 
 def test_one_file_alone_asks_for_the_folder(chars):
-    with pytest.raises(UserError, match="no val file"):
+    with pytest.raises(UserError, match="no validation file"):
         prepare(str(chars / "train.bin"))
 
 

@@ -96,6 +96,25 @@ def test_binary_files(read, raw, encoding):
         read("a.txt", raw, text_encoding=encoding)
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.gz", "a.xz", "a.bz2"])
+@pytest.mark.parametrize("packer", list(PACKERS))
+def test_content_wins_over_a_wrong_name(read, name, packer):
+    assert read(name, PACKERS[packer](TEXT.encode())) == [TEXT]
+
+
+@pytest.mark.parametrize(
+    "text, encoding", [("BZh9 starts a bzip2 file", "utf-8"), ("éèêëàâäôöûü" * 5, "utf-8"), ("a", "utf-16-le")]
+)
+def test_text_that_looks_like_something_else(read, text, encoding):
+    assert read("a.txt", text.encode(encoding)) == [text]
+
+
+@pytest.mark.parametrize("text, encoding", [("Café", "cp1252"), ("世界", "gbk"), ("世界", "shift_jis")])
+def test_a_short_legacy_file_is_not_taken_for_utf16(read, text, encoding):
+    with pytest.raises(UserError, match="--text_encoding"):
+        read("a.txt", text.encode(encoding))
+
+
 @pytest.mark.parametrize("suffix", [".gz", ".XZ", ".bz2"])
 def test_a_truncated_archive(read, suffix):
     with pytest.raises(UserError, match="cut short"):
