@@ -6,53 +6,69 @@ python ablate.py --posenc=rope,rope:base=500,alibi --seed=0,1,2 --data=my.txt
 python ablate.py study_recall --shard=0/4
 """
 
-import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from lab.cli import say, short_errors
-from lab.study.grid import Study, parse
-
-if __name__ == "__main__":  # before torch's import, so that --help and a bad flag answer at once
-    with short_errors():
-        STUDY = parse(sys.argv[1:], __doc__)
-
-import signal
-
-from lab import folder
-from lab.study.plan import check, describe
+from data.errors import notice
+from eval import evaluate
+from lab.cli import Parser, short_errors
+from lab.device import using_device
+from lab.files import locked
+from lab.plugins import plugged_in
+from lab.settings import Settings
+from lab.study.estimate import describe
+from lab.study.grid import StudyOptions, read_study
+from lab.study.plan import plan_study
 from lab.study.report import write_report
 from lab.study.results import collect
-from lab.study.runner import run_all
+from lab.study.runner import discard, run_all
+from lab.study.worker import Scripts
+from train import train
 
 
-def ablate(study: Study) -> int:
-    """Returns the exit status: 1 if a run failed for another reason than diverging."""
-    plan, options = check(study), study.options
-    index, count = options.shard or (0, 1)
-    mine = list(plan.jobs.values())[index::count]
-    redo = [job for job in mine if job.stale and options.stale == "redo"]
-    todo = [job for job in mine if not job.finished or job in redo]
-    say(describe(study, plan, todo))
-    if options.dry_run:
-        return 0
-    for job in redo:
-        with folder.locked(job.run.folder):
-            folder.clear(job.run.folder)
-        job.stale = ""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        run_all(study, plan, todo)
-    except KeyboardInterrupt:
-        say("interrupted. The same command goes on from here.")
-        return 130
-    if options.shard:
-        say(f"shard {index} of {count} has ended. When all have, the same command without --shard makes the report.")
-    else:
-        with folder.locked(study.folder):
-            print(write_report(study, collect(study, plan)))
-        say(f"\nThe report is {study.folder / 'report.html'}, with report.md and results.csv beside it.")
-    return int(not all(job.finished for job in mine))
+def ablate(*configs: str | Path, **flags: Any) -> Path:
+    """ablate(posenc=["rope", "alibi"]) is `python ablate.py --posenc=rope,alibi`. Returns the study folder.
+
+    If a run fails for another reason than diverging, it raises ChildProcessError, after writing the report.
+    """
+    study = read_study(configs, flags)
+    options = study.options
+    with plugged_in(study.plugins), using_device("cpu"):  # only the workers compute on a GPU
+        plan = plan_study(study)
+        jobs = list(plan.jobs.values())[options.own_runs]
+        redo = [job for job in jobs if job.stale and options.stale == "redo"]
+        todo = [job for job in jobs if job in redo or not job.finished]
+        notice(describe(study, plan, todo))
+        if options.dry_run:
+            return study.folder
+
+        for job in redo:
+            discard(job)
+        run_all(study, plan, todo, Scripts(train, evaluate))
+
+        if options.shard:
+            notice(
+                f"shard {options.shard} has ended. When all have, the same command without --shard makes the report."
+            )
+        else:
+            with locked(study.folder):
+                print(write_report(study, collect(study, plan)))
+            notice(f"\nThe report is {study.folder / 'report.html'}, with report.md and results.csv beside it.")
+
+    failed = [job for job in jobs if not job.finished]
+    if failed:
+        raise ChildProcessError(f"{len(failed)} of {len(jobs)} runs failed. The same command tries them again.")
+    return study.folder
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with short_errors():
+        parser = Parser("ablate", __doc__, Settings, StudyOptions)
+        parser.add_configs()
+        flags = parser.read(argv)
+        ablate(*flags.pop("configs"), **flags)
 
 
 if __name__ == "__main__":
-    with short_errors():
-        sys.exit(ablate(STUDY))
+    main()

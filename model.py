@@ -1,8 +1,12 @@
 """The whole transformer. Order reaches it only through the causal mask and the hooks of `posenc.Encoding`.
 
+The plain path comes first, and ends with `attend`. What follows it serves biases, long texts and sampling.
+
 Shapes: B batch, H heads, T new tokens (the queries), S all tokens (the keys), C model width, D head size, V vocabulary.
 A slot is a token's place in the sequence. Masks follow slots; encodings follow position ids, which may be anything.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator
@@ -38,7 +42,7 @@ class GPTConfig:
     norm_eps: float = 1e-5
     qk_norm: bool = True
     tie_embeddings: bool = False
-    random_positions: int = 0  # it trains on sorted random ids below this, and lab.scoring gives it such ids too
+    random_positions: int = 0  # it trains on sorted random ids below this, and is scored on such ids too
     window: int = 0  # each layer attends to this many latest keys; 0 means all
     logn: bool = False  # past the training length, sharpen attention by ln(position + 1) / ln(block_size)
 
@@ -49,29 +53,186 @@ class GPTConfig:
             raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
         if self.n_head % self.n_kv_head:
             raise ValueError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}")
-        if self.mlp not in ("relu2", "gelu", "swiglu") or self.norm not in ("layernorm", "rmsnorm"):
-            raise ValueError(f"mlp is relu2, gelu or swiglu, and norm layernorm or rmsnorm: {self.mlp}, {self.norm}")
+        if self.mlp not in ("relu2", "gelu", "swiglu"):
+            raise ValueError(f"mlp is relu2, gelu or swiglu, not {self.mlp}")
+        if self.norm not in ("layernorm", "rmsnorm"):
+            raise ValueError(f"norm is layernorm or rmsnorm, not {self.norm}")
 
     @property
     def shape(self) -> Shape:
         return Shape(self.n_layer, self.n_head, self.n_embd, self.block_size, self.causal)
 
 
-@dataclass
-class Cache:
-    """What earlier tokens left behind. The model updates it in place."""
+# ---------------------------------------------------------------------------------------------------- the plain path
 
-    length: int = 0  # tokens seen
-    pos: Tensor | None = None  # (B or 1, S), of the tokens kept: under a window, only the latest
-    consecutive: bool = True
-    layers: dict[int, list[Tensor]] = field(default_factory=dict)  # keys, values and any state, each (B, H, S, *)
 
-    def extend(self, layer: int, new: list[Tensor], kept: int) -> list[Tensor]:
-        if layer in self.layers:
-            past = (x if x.size(2) == kept else x[:, :, x.size(2) - kept :] for x in self.layers[layer])
-            new = [torch.cat(pair, 2) for pair in zip(past, new)]
-        self.layers[layer] = new
-        return new
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.head_dim = config.n_embd // config.n_head
+        self.q = nn.Linear(config.n_embd, config.n_embd, config.bias)
+        self.k = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
+        self.v = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
+        self.out = nn.Linear(config.n_embd, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        B, T, C = x.shape
+        D = self.head_dim
+        q = self.q(x).view(B, T, -1, D)
+        k = self.k(x).view(B, T, -1, D)
+        v = self.v(x).view(B, T, -1, D)
+        if ctx.config.qk_norm:  # bounds the logits, which allows high learning rates
+            q = torch.layer_norm(q, (D,)).type_as(v)
+            k = torch.layer_norm(k, (D,)).type_as(v)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
+
+        q, k = ctx.encoding.rotate(q, k, ctx.new_pos, self.layer)
+        state = ctx.encoding.state(x, self.layer)
+        if ctx.config.logn:
+            q = sharpen(q, ctx)
+        widened = k.size(-1) > D
+        if widened:  # by the encoding, and the fused kernels want v as wide as q and k
+            v = F.pad(v, (0, k.size(-1) - D))
+        if ctx.cache is not None:
+            k, v, state = join_cache(k, v, state, ctx, self.layer)
+
+        dropout = ctx.config.dropout if self.training else 0.0
+        y = attend(q, k, v, state, ctx, self.layer, dropout)
+        if widened:
+            y = y[..., :D]
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.kind = config.mlp
+        self.gate = nn.Linear(config.n_embd, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
+        self.up = nn.Linear(config.n_embd, config.mlp_width, config.bias)
+        self.out = nn.Linear(config.mlp_width, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.up(x)
+        if self.gate is not None:
+            h = F.silu(self.gate(x)) * h
+        elif self.kind == "gelu":  # spelt out as in GPT-2, whose logits move by 3e-3 with the fused kernel's rounding
+            h = 0.5 * h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
+        else:
+            h = F.relu(h).square()
+        return self.out(h)
+
+
+def make_norm(config: GPTConfig) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return nn.RMSNorm(config.n_embd, config.norm_eps)
+    return nn.LayerNorm(config.n_embd, config.norm_eps, bias=config.bias)
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.attn_norm = make_norm(config)
+        self.attn = Attention(config, layer)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config)
+        self.dropout = config.dropout
+
+    def drop(self, x: Tensor) -> Tensor:
+        if self.training and self.dropout:  # even an idle call slows sampling
+            return F.dropout(x, self.dropout)
+        return x
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x), ctx))
+        x = x + self.drop(self.mlp(self.mlp_norm(x)))
+        return x
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = nn.Embedding(config.vocab_size, config.n_embd)  # unit variance, the scale of a sinusoid
+        self.drop = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.norm = make_norm(config)
+        self.head = None if config.tie_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        for name, parameter in self.named_parameters():
+            if name.endswith((".out.weight", ".bias")):  # every block starts as the identity
+                nn.init.zeros_(parameter)
+            elif name.endswith((".q.weight", ".k.weight")):  # QK-norm cancels their scale, so small ones learn sooner
+                nn.init.normal_(parameter, std=0.2 * config.n_embd**-0.5)
+            elif name.startswith("blocks.") and parameter.ndim == 2:
+                nn.init.normal_(parameter, std=config.n_embd**-0.5)
+        # Made last, so that one seed gives every encoding the same shared weights.
+        self.posenc = posenc.build(config.posenc, config.shape)
+
+    def forward(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None, flex: bool = False) -> Tensor:
+        """Token ids (B, T) and position ids (T,) or (B, T) -> logits (B, T, V).
+
+        `pos` by default counts on from the cache, or from 0. `flex` chooses the kernel of `attend_by_flex`.
+        """
+        return self.logits(self.hidden(idx, pos, cache, flex))
+
+    def hidden(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None, flex: bool = False) -> Tensor:
+        """Token ids (B, T) -> the last block's output (B, T, C)."""
+        ctx = self.context(idx, pos, cache, flex)
+        x = self.embed(idx)
+        x = self.posenc.embed(x, ctx.new_pos)
+        x = self.drop(x)
+        for block in self.blocks:
+            x = block(x, ctx)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """(..., C) -> (..., V). Apart from `hidden`, so that callers can pay for only the logits that they need."""
+        head = self.embed if self.head is None else self.head
+        if self.training and x.is_cuda:
+            return padded_linear(self.norm(x), head.weight)
+        return F.linear(self.norm(x), head.weight)
+
+    def context(self, idx: Tensor, pos: Tensor | None, cache: Cache | None, flex: bool = False) -> Context:
+        """Choose or check the new tokens' positions, and join them to those in the cache."""
+        past = cache or Cache()
+        T = idx.size(1)
+        consecutive = past.consecutive and pos is None  # given ids count as gapped: to look would stall a GPU
+        if pos is None:
+            pos = past.next_positions(T, idx.device)
+        elif pos.shape not in ((T,), (1, T), idx.shape):
+            raise ValueError(f"pos must be (T,) or (B, T) for tokens {tuple(idx.shape)}, not {tuple(pos.shape)}")
+        new_pos = pos.reshape(-1, T)
+        check_positions(self.posenc, new_pos, past.length, consecutive)
+        all_pos = past.advance(new_pos, consecutive, self.config.window)
+        return Context(self.config, self.posenc, all_pos, new_pos, consecutive, cache, flex)
+
+    def new_cache(self) -> Cache:
+        if not self.config.causal:
+            raise ValueError("a cache needs causal=True: without the mask, new tokens change the earlier ones")
+        return Cache()
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed.weight.device
+
+    def flops_per_token(self) -> int:
+        """Forward and backward, counted as in the PaLM paper and nanoGPT: 6 a matrix weight, plus attention."""
+        config = self.config
+        in_blocks = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2)
+        in_head = config.vocab_size * config.n_embd
+        attention = 12 * config.n_layer * config.n_embd * config.block_size
+        return 6 * (in_blocks + in_head) + attention
+
+    @classmethod
+    def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
+        """A model that uses these very tensors, with no time or memory spent on random ones."""
+        with torch.device("meta"), SkipInit():
+            model = cls(replace(config, posenc="none"))
+        model.config = config
+        with torch.random.fork_rng(devices=[]):  # an encoding's constants are not among the weights, so it is real
+            model.posenc = posenc.build(config.posenc, config.shape)
+        model.load_state_dict(weights, assign=True)
+        return model
 
 
 @dataclass
@@ -89,222 +250,225 @@ class Context:
     def visible(self, n: Tensor) -> Tensor:
         """Whether a query sees the key that lies n slots before it."""
         seen = n >= 0 if self.config.causal else torch.ones_like(n, dtype=torch.bool)
-        return seen & (n.abs() < self.config.window) if self.config.window else seen
+        if self.config.window:
+            seen = seen & (n.abs() < self.config.window)
+        return seen
 
     def chunks(self, T: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-        """The queries in slots a..b see the keys in lo..hi. Last first, so that later chunks reuse its memory."""
+        """The queries in slots start..stop see the keys in key_start..key_stop.
+
+        The last and largest chunk comes first, so that the others reuse its memory.
+        """
         S = self.pos.size(1)
         window = self.config.window or S
-        for a in reversed(range(S - T, S, size)):
-            b = min(a + size, S)
-            yield a, b, max(0, a - window + 1), b if self.config.causal else min(S, b + window - 1)
+        for start in reversed(range(S - T, S, size)):
+            stop = min(start + size, S)
+            key_start = max(0, start - window + 1)
+            key_stop = stop if self.config.causal else min(S, stop + window - 1)
+            yield start, stop, key_start, key_stop
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float) -> Tensor:
     """softmax(q.k / sqrt(D) + bias) v, by the fastest path that is right. The queries are the last T of S slots."""
-    T, S, causal, biased = q.size(2), k.size(2), ctx.config.causal, ctx.encoding.overrides("distance_bias")
+    T, S = q.size(2), k.size(2)
+    biased = ctx.encoding.overrides("distance_bias")
+    windowed = 0 < ctx.config.window < S
+    misaligned = ctx.config.causal and 1 < T < S  # is_causal would take the first query for the first key
+
     if ctx.encoding.general or (biased and not ctx.consecutive):
         return attend_generally(q, k, v, state, ctx, layer, dropout)
-    fused: dict[str, Any] = {"scale": ctx.encoding.shape.head_dim**-0.5, "enable_gqa": q.size(1) != k.size(1)}
+    if biased or windowed or misaligned:
+        if ctx.flex and not dropout:
+            return attend_by_flex(q, k, v, ctx, layer)
+        return attend_by_distance(q, k, v, ctx, layer, dropout)
 
-    # is_causal aligns its mask top-left, so it is right only when there is no past.
-    if not biased and (ctx.config.window or S) >= S and (T in (1, S) or not causal):
-        is_causal = causal if T > 1 else False  # a plain bool, even where the compiler has T as a symbol
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal, **fused)
+    # A single query sees every key. The compiler needs a plain bool here, even where it has T as a symbol.
+    is_causal = ctx.config.causal if T > 1 else False
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal, **kernel_options(q, k, ctx))
 
-    # Bias and mask depend on distance alone, so one row holds them all: entry r + j is for key j and the r-th query
-    # from the end.
-    n = torch.arange(S - 1, -T, -1, device=q.device)
+
+def kernel_options(q: Tensor, k: Tensor, ctx: Context) -> dict[str, Any]:
+    """The scale is that of the model's head size, even where an encoding has widened q and k."""
+    return {"scale": ctx.encoding.shape.head_dim**-0.5, "enable_gqa": q.size(1) != k.size(1)}
+
+
+# ---------------------------------------------------------------------------------------------------- biases, windows
+
+
+def distance_row(q: Tensor, k: Tensor, ctx: Context, layer: int) -> Tensor:
+    """(H, S + T - 1): the bias at each distance from S - 1 down to 1 - T, and -inf where the key is not visible."""
+    n = torch.arange(k.size(2) - 1, -q.size(2), -1, device=q.device)
     bias = ctx.encoding.distance_bias(n, layer)
-    row = torch.where(ctx.visible(n), 0.0 if bias is None else bias, -math.inf).expand(q.size(1), -1).contiguous()
-    if ctx.flex and not dropout:
-        blocks = create_block_mask(lambda b, h, i, j: ctx.visible(S - T + i - j), None, None, T, S, q.device)
-        return flex_attention(q, k, v, lambda score, b, h, i, j: score + row[h, T - 1 - i + j], blocks, **fused)
-    row, parts = row.type_as(q), []
-    long = T >= 16 * CHUNK and not ctx.config.window  # then larger chunks let the kernel use its largest tiles
-    for a, b, lo, hi in ctx.chunks(T, 2 * CHUNK if long else CHUNK):
-        qc, kc, vc = q[:, :, a - S + T : b - S + T], k[:, :, lo:hi], v[:, :, lo:hi]
-        mask = row[None, :, S - b + lo : S - a + hi - 1].unfold(-1, hi - lo, 1)  # a view, with the queries reversed
+    row = torch.where(ctx.visible(n), 0.0 if bias is None else bias, -math.inf)
+    return row.expand(q.size(1), -1).contiguous()
+
+
+def mask_from_row(row: Tensor, first: int, queries: int, keys: int) -> Tensor:
+    """A (1, H, queries, keys) view of `row` from `first` on, with the last query on top. It takes no memory.
+
+    row of distances:  3  2  1  0 -1        last query:   3  2  1  0
+                                            one before:   2  1  0 -1
+    """
+    return row[None, :, first : first + queries + keys - 1].unfold(-1, keys, 1)
+
+
+def attend_by_distance(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int, dropout: float) -> Tensor:
+    """The fused kernel, for a bias or a mask that depends on distance alone. Chunks keep its memory linear."""
+    T, S = q.size(2), k.size(2)
+    past = S - T
+    row = distance_row(q, k, ctx, layer).type_as(q)
+    options = kernel_options(q, k, ctx)
+    is_long = T >= 16 * CHUNK and not ctx.config.window  # then larger chunks let the kernel use its largest tiles
+    outputs: list[Tensor] = []
+    for start, stop, key_start, key_stop in ctx.chunks(T, 2 * CHUNK if is_long else CHUNK):
+        queries = q[:, :, start - past : stop - past]
+        keys = k[:, :, key_start:key_stop]
+        values = v[:, :, key_start:key_stop]
+        mask = mask_from_row(row, S - stop + key_start, stop - start, key_stop - key_start)
         if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask
-            parts.append(F.scaled_dot_product_attention(qc.flip(2), kc, vc, mask, dropout, **fused).flip(2))
+            y = F.scaled_dot_product_attention(queries.flip(2), keys, values, mask, dropout, **options).flip(2)
         else:
-            parts.append(F.scaled_dot_product_attention(qc, kc, vc, mask.flip(2).contiguous(), dropout, **fused))
-    return torch.cat(parts[::-1], 2) if len(parts) > 1 else parts[0]
+            y = F.scaled_dot_product_attention(queries, keys, values, mask.flip(2).contiguous(), dropout, **options)
+        outputs.insert(0, y)
+    return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+
+
+def attend_by_flex(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int) -> Tensor:
+    """The same through flex_attention, which skips the masked blocks. It is fast only when compiled, on a GPU."""
+    T, S = q.size(2), k.size(2)
+    row = distance_row(q, k, ctx, layer)
+
+    def visible(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return ctx.visible(S - T + i - j)
+
+    def add_bias(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score + row[head, T - 1 - i + j]
+
+    blocks = create_block_mask(visible, None, None, T, S, q.device)
+    return flex_attention(q, k, v, add_bias, blocks, **kernel_options(q, k, ctx))
 
 
 def attend_generally(
     q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float
 ) -> Tensor:
-    """The encoding gives the scores themselves, in float32, for a few queries at a time."""
-    T, S, groups, parts = q.size(2), k.size(2), q.size(1) // k.size(1), []
+    """For scores that no fused kernel can make: the encoding gives them, in float32, for a few queries at a time."""
+    T, S = q.size(2), k.size(2)
+    past = S - T
+    groups = q.size(1) // k.size(1)
     if groups > 1:
-        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    for a, b, lo, hi in ctx.chunks(T, min(CHUNK, max(16, 2**21 // S))):
-        qc, kc = q[:, :, a - S + T : b - S + T].float(), k[:, :, lo:hi].float()
-        q_pos, k_pos = ctx.pos[:, None, a:b, None], ctx.pos[:, None, None, lo:hi]
-        chunk = posenc.Chunk(qc, kc, q_pos, k_pos, None if state is None else state[:, :, lo:hi])
-        n = torch.arange(a, b, device=q.device)[:, None] - torch.arange(lo, hi, device=q.device)
+        k = k.repeat_interleave(groups, 1)
+        v = v.repeat_interleave(groups, 1)
+    size = min(CHUNK, max(16, 2**21 // S))  # about two million scores a head
+    outputs: list[Tensor] = []
+    for start, stop, key_start, key_stop in ctx.chunks(T, size):
+        chunk = posenc.Chunk(
+            q=q[:, :, start - past : stop - past].float(),
+            k=k[:, :, key_start:key_stop].float(),
+            q_pos=ctx.pos[:, None, start:stop, None],
+            k_pos=ctx.pos[:, None, None, key_start:key_stop],
+            state=None if state is None else state[:, :, key_start:key_stop],
+        )
+        query_slots = torch.arange(start, stop, device=q.device)
+        key_slots = torch.arange(key_start, key_stop, device=q.device)
+        visible = ctx.visible(query_slots[:, None] - key_slots)
         with torch.autocast(q.device.type, enabled=False):
-            weights = ctx.encoding.score(chunk, layer).masked_fill(~ctx.visible(n), -math.inf).softmax(-1)
-        parts.append(F.dropout(weights, dropout).type_as(v) @ v[:, :, lo:hi])
-    return torch.cat(parts[::-1], 2)
+            weights = ctx.encoding.score(chunk, layer).masked_fill(~visible, -math.inf).softmax(-1)
+        weights = F.dropout(weights, dropout).type_as(v)
+        outputs.insert(0, weights @ v[:, :, key_start:key_stop])
+    return torch.cat(outputs, 2)
 
 
-class Attention(nn.Module):
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__()
-        self.layer, self.head_dim = layer, config.n_embd // config.n_head
-        self.q = nn.Linear(config.n_embd, config.n_embd, config.bias)
-        self.k = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
-        self.v = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
-        self.out = nn.Linear(config.n_embd, config.n_embd, config.bias)
-
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        B, T, C = x.shape
-        D, config, pos = self.head_dim, ctx.config, ctx.new_pos
-        q, k, v = self.q(x).view(B, T, -1, D), self.k(x).view(B, T, -1, D), self.v(x).view(B, T, -1, D)
-        if config.qk_norm:  # bounds the logits, which allows high learning rates
-            q, k = torch.layer_norm(q, (D,)).type_as(v), torch.layer_norm(k, (D,)).type_as(v)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
-        q, k = ctx.encoding.rotate(q, k, pos, self.layer)
-        if config.logn:
-            q = (q * ((pos + 1).log() / math.log(config.block_size)).clamp(min=1)[:, None, :, None]).type_as(v)
-        if k.size(-1) > D:  # the encoding widened q and k, and the fused kernels want v as wide
-            v = F.pad(v, (0, k.size(-1) - D))
-        state = ctx.encoding.state(x, self.layer)
-        if ctx.cache is not None:
-            k, v, *rest = ctx.cache.extend(self.layer, [k, v] if state is None else [k, v, state], ctx.pos.size(1) - T)
-            state = rest[0] if rest else None
-        y = attend(q, k, v, state, ctx, self.layer, config.dropout if self.training else 0.0)
-        return self.out((y[..., :D] if y.size(-1) > D else y).transpose(1, 2).reshape(B, T, C))
+def sharpen(q: Tensor, ctx: Context) -> Tensor:
+    """The `logn` method: past the training length, larger queries keep attention from spreading thin."""
+    gain = (ctx.new_pos + 1).log() / math.log(ctx.config.block_size)
+    return (q * gain.clamp(min=1)[:, None, :, None]).type_as(q)
 
 
-class MLP(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.kind = config.mlp
-        self.gate = nn.Linear(config.n_embd, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
-        self.up = nn.Linear(config.n_embd, config.mlp_width, config.bias)
-        self.out = nn.Linear(config.mlp_width, config.n_embd, config.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.up(x)
-        if self.gate is not None:
-            return self.out(F.silu(self.gate(x)) * h)
-        if self.kind == "gelu":  # spelt out as in GPT-2, whose logits move by 3e-3 with the fused kernel's rounding
-            return self.out(0.5 * h * (1 + (math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)).tanh()))
-        return self.out(F.relu(h).square())
+# ---------------------------------------------------------------------------------------------------- the cache
 
 
-def make_norm(config: GPTConfig) -> nn.Module:
-    if config.norm == "rmsnorm":
-        return nn.RMSNorm(config.n_embd, config.norm_eps)
-    return nn.LayerNorm(config.n_embd, config.norm_eps, bias=config.bias)
+@dataclass
+class Cache:
+    """What earlier tokens left behind, so that sampling runs each token once. The model updates it in place."""
+
+    length: int = 0  # tokens seen
+    pos: Tensor | None = None  # (B or 1, S), of the tokens kept: under a window, only the latest
+    consecutive: bool = True
+    layers: dict[int, list[Tensor]] = field(default_factory=dict)  # keys, values and any state, each (B, H, S, *)
+
+    def next_positions(self, count: int, device: torch.device) -> Tensor:
+        steps = torch.arange(count, device=device)[None]
+        return steps if self.pos is None else self.pos[:, -1:] + 1 + steps
+
+    def advance(self, new_pos: Tensor, consecutive: bool, window: int) -> Tensor:
+        """Take in the new tokens' positions. Returns those of all the keys that the new tokens may see."""
+        pos = new_pos
+        if self.pos is not None:
+            kept = self.pos
+            if window:  # a new token takes one place in its own window
+                kept = kept[:, max(0, kept.size(1) - window + 1) :]
+            rows = max(len(kept), len(new_pos))
+            pos = torch.cat((kept.expand(rows, -1), new_pos.expand(rows, -1)), 1)
+        self.length += new_pos.size(1)
+        self.pos = pos
+        self.consecutive = consecutive
+        return pos
+
+    def extend(self, layer: int, new: list[Tensor], kept: int) -> list[Tensor]:
+        """Append each new tensor to the last `kept` slots of the one that the layer has stored."""
+        if layer in self.layers:
+            past = self.layers[layer]
+            dropped = past[0].size(2) - kept
+            if dropped:
+                past = [tensor[:, :, dropped:] for tensor in past]
+            new = [torch.cat(pair, 2) for pair in zip(past, new)]
+        self.layers[layer] = new
+        return new
 
 
-class Block(nn.Module):
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__()
-        self.attn_norm, self.attn = make_norm(config), Attention(config, layer)
-        self.mlp_norm, self.mlp = make_norm(config), MLP(config)
-        self.dropout = config.dropout
+def join_cache(
+    k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The keys, values and state of all S tokens, from those of the T new ones."""
+    assert ctx.cache is not None
+    kept = ctx.pos.size(1) - k.size(2)
+    if state is None:
+        k, v = ctx.cache.extend(layer, [k, v], kept)
+    else:
+        k, v, state = ctx.cache.extend(layer, [k, v, state], kept)
+    return k, v, state
 
-    def drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout) if self.training and self.dropout else x  # even an idle call slows sampling
 
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), ctx))
-        return x + self.drop(self.mlp(self.mlp_norm(x)))
+# ---------------------------------------------------------------------------------------------------- small helpers
+
+
+def check_positions(encoding: posenc.Encoding, pos: Tensor, past: int, consecutive: bool) -> None:
+    """Refuse positions outside an encoding's table by name: on a GPU, the lookup would end the process."""
+    if encoding.max_length == math.inf:
+        return
+    if consecutive:
+        inside = past + pos.size(1) <= encoding.max_length
+    elif torch.compiler.is_compiling():  # a graph cannot branch on the values of ids
+        return
+    else:
+        inside = bool(pos.min() >= 0 and pos.max() < encoding.max_length)
+    if not inside:
+        raise posenc.EncodingError(f"{encoding.name} has only {encoding.max_length} positions")
+
+
+def padded_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """F.linear with the outputs padded to a multiple of 64, as tensor cores want. The padding never leaves here."""
+    outputs = weight.size(0)
+    if outputs % 64 == 0:
+        return F.linear(x, weight)
+    padded = F.pad(weight, (0, 0, 0, -outputs % 64))
+    return F.linear(x, padded)[..., :outputs]
 
 
 class SkipInit(torch.overrides.TorchFunctionMode):
     """Even on the meta device, random initialisation costs a second: it imports the compiler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return None if getattr(func, "__module__", "") == "torch.nn.init" else func(*args, **kwargs or {})
-
-
-class GPT(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.embed = nn.Embedding(config.vocab_size, config.n_embd)  # unit variance, the scale of a sinusoid
-        self.drop = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
-        self.norm = make_norm(config)
-        self.head = None if config.tie_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
-        for name, parameter in self.named_parameters():
-            if name.endswith((".out.weight", ".bias")):  # every block starts as the identity
-                nn.init.zeros_(parameter)
-            elif name.startswith("blocks.") and parameter.ndim == 2:
-                # QK-norm cancels the scale of q and k, so starting them small only lets them learn sooner.
-                small = name.endswith((".q.weight", ".k.weight"))
-                nn.init.normal_(parameter, std=(0.2 if small else 1.0) * config.n_embd**-0.5)
-        # Made last, so that one seed gives every encoding the same shared weights.
-        self.posenc = posenc.build(config.posenc, config.shape)
-        # Choices of kernel, which change no result and so stay out of the config.
-        self.flex = False  # flex_attention for distance biases and windows
-        self.pad_vocab_to = 1  # tensor cores want a multiple of 64
-
-    @classmethod
-    def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> "GPT":
-        """A model that uses these very tensors, with no time or memory spent on random ones."""
-        with torch.device("meta"), SkipInit():
-            model = cls(replace(config, posenc="none"))
-        with torch.random.fork_rng(devices=[]):  # an encoding's constants are not among the weights, so it is real
-            model.config, model.posenc = config, posenc.build(config.posenc, config.shape)
-        model.load_state_dict(weights, assign=True)
-        return model
-
-    def new_cache(self) -> Cache:
-        if not self.config.causal:
-            raise ValueError("a cache needs causal=True: without the mask, new tokens change the earlier ones")
-        return Cache()
-
-    def context(self, idx: Tensor, pos: Tensor | None, cache: Cache | None) -> Context:
-        """Check the new tokens' positions, or choose them, and join them to those in the cache."""
-        T, past = idx.size(1), cache or Cache()
-        consecutive = past.consecutive and pos is None  # looking at given ids would stall a GPU
-        if pos is None:
-            pos = torch.arange(T, device=idx.device)[None]
-            pos = pos if past.pos is None else pos + past.pos[:, -1:] + 1
-        elif pos.shape not in ((T,), (1, T), idx.shape):
-            raise ValueError(f"pos must be (T,) or (B, T) for tokens {tuple(idx.shape)}, not {tuple(pos.shape)}")
-        pos = new_pos = pos.reshape(-1, T)
-        if self.posenc.max_length < math.inf and (consecutive or not torch.compiler.is_compiling()):
-            first, last = (0, past.length + T - 1) if consecutive else pos.aminmax()
-            if first < 0 or last >= self.posenc.max_length:
-                raise posenc.EncodingError(f"{self.posenc.name} has only {self.posenc.max_length} positions")
-        if past.pos is not None:
-            kept = past.pos[:, -self.config.window :]
-            kept = kept[:, 1:] if kept.size(1) == self.config.window else kept  # a new token is in its own window
-            rows = max(len(kept), len(pos))
-            pos = torch.cat((kept.expand(rows, -1), pos.expand(rows, -1)), 1)
-        if cache is not None:
-            cache.length, cache.pos, cache.consecutive = cache.length + T, pos, consecutive
-        return Context(self.config, self.posenc, pos, new_pos, consecutive, cache, self.flex)
-
-    def hidden(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Token ids (B, T) -> the last block's output (B, T, C). `pos` by default goes on from the cache."""
-        ctx = self.context(idx, pos, cache)
-        x = self.drop(self.posenc.embed(self.embed(idx), ctx.new_pos))
-        for block in self.blocks:
-            x = block(x, ctx)
-        return x
-
-    def logits(self, x: Tensor) -> Tensor:
-        """(..., C) -> (..., V). Apart from `hidden`, so that callers can pay for only the logits that they need."""
-        weight, V = (self.head or self.embed).weight, self.config.vocab_size
-        if V % self.pad_vocab_to:  # the padding never leaves this function
-            return F.linear(self.norm(x), F.pad(weight, (0, 0, 0, -V % self.pad_vocab_to)))[..., :V]
-        return F.linear(self.norm(x), weight)
-
-    def forward(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Token ids (B, T) and position ids (T,) or (B, T) -> logits (B, T, V)."""
-        return self.logits(self.hidden(idx, pos, cache))
-
-    def flops_per_token(self) -> int:
-        """Forward and backward, counted as in the PaLM paper and nanoGPT: 6 a matrix weight, plus attention."""
-        c = self.config
-        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + c.vocab_size * c.n_embd
-        return 6 * weights + 12 * c.n_layer * c.n_embd * c.block_size
+        if getattr(func, "__module__", "") == "torch.nn.init":
+            return None
+        return func(*args, **(kwargs or {}))

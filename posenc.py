@@ -1,7 +1,7 @@
 """Positional encodings and RoPE scalings. Needs only torch, so it can be copied into any project.
 
 An encoding is a subclass of `Encoding` that overrides some of its hooks. It is named by one string, with its options:
-`build("rope:base=500000:layout=half", shape)`.
+`build("rope:base=500000:layout=half", shape)`. Its method `attend(q, k, v)` is attention through all of those hooks.
 
 Shapes: B batch, H heads, T queries, S keys, C model width, D head size.
 Formulas: query at i, key at j, distance n = i - j, training length L, frequencies w_m = base^(-2m/D).
@@ -49,15 +49,21 @@ def rope_frequencies(
     require(d > 0 and d % 2 == 0, f"channels come in pairs, so their number must be even and above 0, not {d}")
     require(base > 1 and factor > 0, "base must be above 1, and factor above 0")
     pair = torch.arange(d // 2, dtype=torch.float64)
-    w, gain = base ** (-2 * pair / d), 1.0
+    w = base ** (-2 * pair / d)
+    gain = 1.0
     if scaling == "linear":
         w = w / factor
     elif scaling == "ntk":
         w = w * factor ** (-2 * pair / max(d - 2, 1))  # the same as base * factor^(d / (d - 2))
     elif scaling == "yarn" and train_length:
-        fast, slow = (d * math.log(train_length / (2 * math.pi * turns)) / (2 * math.log(base)) for turns in (32, 1))
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), d - 1)
-        w = torch.lerp(w, w / factor, ((pair - first) / max(last - first, 1e-3)).clamp(0, 1))
+
+        def pair_that_turns(times: int) -> float:
+            return d * math.log(train_length / (2 * math.pi * times)) / (2 * math.log(base))
+
+        first = max(math.floor(pair_that_turns(32)), 0)
+        last = min(math.ceil(pair_that_turns(1)), d - 1)
+        ramp = (pair - first) / max(last - first, 1e-3)
+        w = torch.lerp(w, w / factor, ramp.clamp(0, 1))
         gain = 0.1 * math.log(max(factor, 1)) + 1
     elif scaling == "llama3" and train_length:
         turns = train_length * w / (2 * math.pi)
@@ -84,8 +90,9 @@ def apply_rope(x: Tensor, angles: Tensor, layout: str = "interleaved") -> Tensor
     cos, sin = angles.cos(), angles.sin()
     if layout == "interleaved" and x.dtype == torch.float32 and x.is_cpu and not torch.compiler.is_compiling():
         # As complex numbers this is one pass over x instead of seven. The compiler fuses the real form by itself.
-        aligned = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
-        x = x if aligned else x.clone(memory_format=torch.contiguous_format)
+        offsets = (*x.stride()[:-1], x.storage_offset())
+        if x.stride(-1) != 1 or any(offset % 2 for offset in offsets):  # a complex view needs aligned pairs
+            x = x.clone(memory_format=torch.contiguous_format)
         pairs = torch.view_as_complex(x.view(*x.shape[:-1], x.size(-1) // 2, 2))
         return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).float()
     a, b = x.chunk(2, -1) if layout == "half" else x.unflatten(-1, (-1, 2)).unbind(-1)
@@ -95,7 +102,8 @@ def apply_rope(x: Tensor, angles: Tensor, layout: str = "interleaved") -> Tensor
 def alibi_slopes(n_head: int) -> Tensor:
     """A geometric series for the largest power of two of heads, then slopes that fall between those."""
     p = 2 ** int(math.log2(n_head))
-    exponents = [8 * h / p for h in range(1, p + 1)] + [4 * (2 * k - 1) / p for k in range(1, n_head - p + 1)]
+    exponents = [8 * h / p for h in range(1, p + 1)]
+    exponents += [4 * (2 * k - 1) / p for k in range(1, n_head - p + 1)]
     return torch.tensor([2.0**-e for e in exponents])
 
 
@@ -105,7 +113,8 @@ def t5_bucket(distance: Tensor, n_buckets: int = 32, max_distance: int = 128, ca
     n = distance.clamp(min=0) if causal else distance.abs()
     exact = n_buckets // 2
     share = (n.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact)
-    bucket = torch.where(n < exact, n, exact + (share * (n_buckets - exact)).long()).clamp(max=n_buckets - 1)
+    logarithmic = exact + (share * (n_buckets - exact)).long()
+    bucket = torch.where(n < exact, n, logarithmic).clamp(max=n_buckets - 1)
     return bucket if causal else bucket + n_buckets * (distance < 0)
 
 
@@ -166,7 +175,7 @@ class Encoding(nn.Module):
     name = "none"
     relative = False  # True where only differences of positions matter
     causal_only = False
-    lr_scale = 1.0  # the rate of its parameters, as a multiple of the token embeddings'
+    lr_scale = 1.0  # the learning rate of its parameters, as a multiple of the token embeddings'
     max_length = math.inf  # positions from here on are undefined
 
     def __init__(self, shape: Shape, **options: Any) -> None:
@@ -203,12 +212,45 @@ class Encoding(nn.Module):
     def bias(self, c: Chunk, layer: int) -> Tensor | None:
         """Any bias that broadcasts to (B, H, T, S)."""
         bias = self.distance_bias(c.distance.flatten(), layer)
-        return None if bias is None else bias.unflatten(1, c.distance[:, 0].shape).transpose(0, 1)
+        if bias is None:
+            return None
+        return bias.unflatten(1, c.distance[:, 0].shape).transpose(0, 1)  # (H, B * T * S) -> (B, H, T, S)
 
     def score(self, c: Chunk, layer: int) -> Tensor:
         """The (B, H, T, S) logits before the mask, for an encoding that reads or replaces q.k itself."""
-        logits, bias = (c.q * self.shape.head_dim**-0.5) @ c.k.mT, self.bias(c, layer)
+        logits = (c.q * self.shape.head_dim**-0.5) @ c.k.mT
+        bias = self.bias(c, layer)
         return logits if bias is None else logits + bias
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor | None = None, layer: int = 0, x: Tensor | None = None
+    ) -> Tensor:
+        """Attention on (B, H, T, D) through all the hooks but `embed`, for use in another model.
+
+        It is causal if the Shape is. `pos` is (T,) or (B, T), and `x` is the layer's input (B, T, C), which only an
+        encoding with a `state` needs. Under a bias it holds all T x T scores, where model.py works in chunks.
+        """
+        H, T, D = self.shape.n_head, q.size(-2), self.shape.head_dim
+        fits = q.shape[1:] == (H, T, D) and k.shape[2:] == (T, D)
+        require(fits, f"q and k must be (B, {H}, T, {D}), not {tuple(q.shape)} and {tuple(k.shape)}")
+        require(x is not None or not self.overrides("state"), f"{self.name} needs x, the layer's input (B, T, C)")
+        slots = torch.arange(T, device=q.device)
+        pos = (slots if pos is None else pos).reshape(-1, T)
+        if k.size(1) < H:  # grouped-query attention
+            k = k.repeat_interleave(H // k.size(1), 1)
+            v = v.repeat_interleave(H // v.size(1), 1)
+
+        q, k = self.rotate(q, k, pos, layer)
+        if not (self.general or self.overrides("distance_bias")):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=self.shape.causal, scale=D**-0.5)
+
+        state = None if x is None else self.state(x, layer)
+        chunk = Chunk(q.float(), k.float(), pos[:, None, :, None], pos[:, None, None, :], state)
+        with torch.autocast(q.device.type, enabled=False):
+            logits = self.score(chunk, layer)
+        if self.shape.causal:
+            logits = logits.masked_fill(slots[:, None] < slots, -math.inf)
+        return logits.softmax(-1).type_as(v) @ v
 
     @classmethod
     def overrides(cls, hook: str) -> bool:
@@ -226,11 +268,12 @@ class Encoding(nn.Module):
         kind = kinds[key]
         if kind in (int, float):
             try:
-                if 0 <= kind(text) < math.inf:
-                    return kind(text)
+                number = kind(text)
             except ValueError:
-                pass
-            raise EncodingError(f"{cls.name}:{key} takes a finite {kind.__name__} of at least 0, not {text!r}")
+                number = math.nan
+            wanted = f"a finite {kind.__name__} of at least 0"
+            require(0 <= number < math.inf, f"{cls.name}:{key} takes {wanted}, not {text!r}")
+            return number
         word = str(text).lower() if kind is bool else str(text)
         choices = ("true", "false") if kind is bool else get_args(kind)
         require(not choices or word in choices, f"{cls.name}:{key} is one of {', '.join(choices)}, not {text!r}")
@@ -252,7 +295,8 @@ E = TypeVar("E", bound=Encoding)
 
 def register(name: str) -> Callable[[type[E]], type[E]]:
     def add(cls: type[E]) -> type[E]:
-        cls.name, ENCODINGS[name] = name, cls
+        cls.name = name
+        ENCODINGS[name] = cls
         return cls
 
     return add
@@ -271,8 +315,10 @@ def join_spec(name: str, options: dict[str, Any]) -> str:
 
 def build(spec: str, shape: Shape) -> Encoding:
     name, options = split_spec(spec)
-    hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name.lower(), ENCODINGS, 1))
-    require(name in ENCODINGS, f"unknown encoding {name!r}.{hint} There are: {', '.join(ENCODINGS)}")
+    if name not in ENCODINGS:
+        near = difflib.get_close_matches(name.lower(), ENCODINGS, 1)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise EncodingError(f"unknown encoding {name!r}.{hint} There are: {', '.join(ENCODINGS)}")
     return ENCODINGS[name](shape, **options)
 
 
@@ -327,7 +373,8 @@ class Learned(Scalable):
         if self.factor == 1:
             return x + F.embedding(pos, self.table)
         at = (pos.float() / self.factor).clamp(max=self.size - 1)
-        below, above = F.embedding(at.long(), self.table), F.embedding(at.ceil().long(), self.table)
+        below = F.embedding(at.long(), self.table)
+        above = F.embedding(at.ceil().long(), self.table)
         return x + torch.lerp(below, above, at.frac()[..., None].type_as(below))
 
 
@@ -370,7 +417,8 @@ class Rope(Scalable):
     def turn(self, x: Tensor, pos: Tensor) -> Tensor:
         whole = self.width == x.size(-1)
         turned = apply_rope(x if whole else x[..., : self.width], pos * self.w(), self.layout)
-        turned = turned if self.gain == 1 else turned * self.gain
+        if self.gain != 1:
+            turned = turned * self.gain
         return turned if whole else torch.cat((turned, x[..., self.width :]), -1)
 
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
@@ -378,7 +426,8 @@ class Rope(Scalable):
             return q, k
         pos = pos[:, None, :, None]
         if q.size(2) == 1:  # for one token the cost is the number of calls, so turn both at once
-            q, k = self.turn(torch.cat((q, k), 1), pos).split_with_sizes((q.size(1), k.size(1)), 1)
+            both = self.turn(torch.cat((q, k), 1), pos)
+            q, k = both.split_with_sizes((q.size(1), k.size(1)), 1)
             return q, k
         return self.turn(q, pos), self.turn(k, pos)
 
@@ -386,10 +435,11 @@ class Rope(Scalable):
         if not self.rerope or self.skips(layer):
             return super().score(c, layer)
         logits = c.dot(self.turn(c.q, c.q_pos), self.turn(c.k, c.k_pos.mT))
-        k = self.turn(c.k, torch.zeros_like(c.k_pos.mT))
-        for sign in (1,) if self.shape.causal else (1, -1):
-            far = c.dot(self.turn(c.q, torch.full_like(c.q_pos, sign * self.rerope)), k)
-            logits = torch.where(sign * c.distance > self.rerope, far, logits)
+        k_at_zero = self.turn(c.k, torch.zeros_like(c.k_pos.mT))
+        directions = (1,) if self.shape.causal else (1, -1)
+        for sign in directions:
+            q_at_limit = self.turn(c.q, torch.full_like(c.q_pos, sign * self.rerope))
+            logits = torch.where(sign * c.distance > self.rerope, c.dot(q_at_limit, k_at_zero), logits)
         return logits
 
 
@@ -400,7 +450,8 @@ class XPos(Encoding):
     The decay is split over q and k around the middle of each chunk, not position 0, where it would overflow.
     """
 
-    relative = causal_only = True
+    relative = True
+    causal_only = True
     base: float = 10000.0
     scale: float = 512.0
 
@@ -409,7 +460,8 @@ class XPos(Encoding):
         require(d % 2 == 0, f"xpos turns pairs, so the head size n_embd / n_head must be even, not {d}")
         require(self.scale >= 8, "xpos:scale must be at least 8, or the decay overflows within one chunk")
         self.w = Constant(rope_frequencies(d, self.base)[0])
-        self.rate = Constant(((torch.arange(0, d, 2) / d + 0.4) / 1.4).log().repeat_interleave(2) / self.scale)
+        z = (torch.arange(0, d, 2) / d + 0.4) / 1.4
+        self.rate = Constant(z.log().repeat_interleave(2) / self.scale)
 
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         angles = pos[:, None, :, None] * self.w()
@@ -417,7 +469,9 @@ class XPos(Encoding):
 
     def score(self, c: Chunk, layer: int) -> Tensor:
         middle = (c.q_pos[:, :, :1] + c.q_pos[:, :, -1:]) // 2
-        return c.dot(c.q * ((c.q_pos - middle) * self.rate()).exp(), c.k * ((middle - c.k_pos.mT) * self.rate()).exp())
+        q_decay = ((c.q_pos - middle) * self.rate()).exp()
+        k_decay = ((middle - c.k_pos.mT) * self.rate()).exp()
+        return c.dot(c.q * q_decay, c.k * k_decay)
 
 
 @register("pope")
@@ -479,7 +533,8 @@ class T5(Encoding):
         self.table = nn.Parameter(torch.zeros(self.n_buckets, self.shape.n_head))
 
     def distance_bias(self, n: Tensor, layer: int) -> Tensor:
-        return F.embedding(t5_bucket(n, self.n_buckets, self.max_distance, self.shape.causal), self.table).T
+        bucket = t5_bucket(n, self.n_buckets, self.max_distance, self.shape.causal)
+        return F.embedding(bucket, self.table).T
 
 
 @register("kerple")
@@ -497,7 +552,8 @@ class Kerple(Encoding):
         self.log_r2 = nn.Parameter(alibi_slopes(self.shape.n_head).log().repeat(self.shape.n_layer, 1))
 
     def distance_bias(self, n: Tensor, layer: int) -> Tensor:
-        r1, r2 = self.log_r1[layer, :, None].float().exp(), self.log_r2[layer, :, None].float().exp()
+        r1 = self.log_r1[layer, :, None].float().exp()
+        r2 = self.log_r2[layer, :, None].float().exp()
         return -r1 * (r2 * n.abs()).log1p()
 
 
@@ -521,7 +577,8 @@ class Shaw(Encoding):
 
     def bias(self, c: Chunk, layer: int) -> Tensor:
         row = (-c.distance).clamp(-self.clip, self.ahead) + self.clip
-        return c.dot(c.q, self.table[layer].float()).gather(-1, row.expand(*c.q.shape[:3], -1))
+        by_row = c.dot(c.q, self.table[layer].float())  # (B, H, T, rows)
+        return by_row.gather(-1, row.expand(*c.q.shape[:3], -1))
 
 
 @register("fire")
@@ -545,7 +602,8 @@ class Fire(Encoding):
         self.w_out = nn.Parameter(torch.randn(layers, self.width, self.shape.n_head) * 0.1)
 
     def bias(self, c: Chunk, layer: int) -> Tensor:
-        rate, threshold = self.log_c[layer].float().exp(), self.log_threshold[layer].float().exp()
+        rate = self.log_c[layer].float().exp()
+        threshold = self.log_threshold[layer].float().exp()
         x = (rate * c.distance.abs()).log1p() / (rate * c.q_pos.float().maximum(threshold)).log1p()
         hidden = torch.addcmul(self.b_in[layer], x[:, 0, :, :, None], self.w_in[layer]).relu_()  # (B, T, S, width)
         return (hidden @ self.w_out[layer].type_as(hidden)).permute(0, 3, 1, 2)
@@ -572,7 +630,8 @@ class Cope(Encoding):
         p = gates.flip(-1).cumsum(-1).flip(-1).clamp(max=self.size - 1)
         by_row = c.q @ self.table[layer].float().T  # (B, H, T, size)
         row = p.detach().nan_to_num().long()  # a diverged run must end in a NaN loss, not an index error
-        below, above = by_row.gather(-1, row), by_row.gather(-1, (row + 1).clamp(max=self.size - 1))
+        below = by_row.gather(-1, row)
+        above = by_row.gather(-1, (row + 1).clamp(max=self.size - 1))
         return logits + torch.lerp(below, above, p - row)
 
 
@@ -588,10 +647,12 @@ class Fox(Encoding):
 
     def setup(self) -> None:
         self.w = nn.Parameter(torch.zeros(self.shape.n_layer, self.shape.n_head, self.shape.n_embd))
-        self.c = nn.Parameter((-alibi_slopes(self.shape.n_head).expm1().log()).repeat(self.shape.n_layer, 1))
+        as_alibi = -alibi_slopes(self.shape.n_head).expm1().log()  # ln sigmoid of this is minus the slope
+        self.c = nn.Parameter(as_alibi.repeat(self.shape.n_layer, 1))
 
     def state(self, x: Tensor, layer: int) -> Tensor:
-        return F.logsigmoid(F.linear(x, self.w[layer]).float() + self.c[layer]).mT[..., None]
+        gate_logits = F.linear(x, self.w[layer]).float() + self.c[layer]  # (B, T, H)
+        return F.logsigmoid(gate_logits).mT[..., None]
 
     def bias(self, c: Chunk, layer: int) -> Tensor:
         assert c.state is not None

@@ -1,19 +1,27 @@
 """Checkpoints: finding, saving and opening them. Opening one never runs code from it."""
 
+import hashlib
 import pickle
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import posenc
+from data.errors import UserError, notice
 from data.tokenizer import Tokenizer, from_state
-from lab.cli import UserError, command, say
+from lab.cli import command
 from lab.files import replacing
+from lab.options import as_list
+from lab.plugins import plugged_in
+from lab.pretrained import load_pretrained
 from model import GPT, GPTConfig
 
 FORMAT_VERSION = 1
+ZIP_START = b"PK\x03\x04"
 Checkpoint = dict[str, Any]
 
 
@@ -43,41 +51,57 @@ def find(run: str | Path | None) -> str:
     if not found:
         raise UserError(f"there is no run under out/. Name one, or train one: {command('train', 'rope')}")
     latest = max(found, key=lambda path: path.stat().st_mtime).parent
-    say(f"using the latest run, {latest}")
+    notice(f"using the latest run, {latest}")
     return str(latest)
 
 
 def is_pretrained(run: str | Path) -> bool:
-    return str(run).startswith("hf:") or (not Path(run, "ckpt.pt").exists() and any(Path(run).glob("*.safetensors")))
+    if str(run).startswith("hf:"):
+        return True
+    return not Path(run, "ckpt.pt").exists() and any(Path(run).glob("*.safetensors"))
 
 
 def load(run: str | Path) -> Checkpoint:
     """The checkpoint of a run folder, a file, `hf:owner/name` or a folder of a Hugging Face model, on the CPU."""
     if is_pretrained(run):
-        from lab.pretrained import load_pretrained
-
-        return pack(*load_pretrained(str(run).removeprefix("hf:")), iter=0)
+        model, tokenizer = load_pretrained(str(run).removeprefix("hf:"))
+        return pack(model, tokenizer, iter=0)
     path = Path(run, "ckpt.pt") if Path(run).is_dir() else Path(run)
-    if not path.is_file():
-        raise UserError(f"there is no checkpoint at {path}. Give a run folder, a ckpt.pt or hf:owner/name.")
-    with open(path, "rb") as file:
-        if not b"PK\x03\x04".startswith(file.read(4)):
-            raise UserError(f"{path} is not a nanopos checkpoint.")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except zipfile.BadZipFile:
-        raise UserError(f"{path} is truncated or damaged. Copy it again from where it was trained.") from None
-    except (pickle.UnpicklingError, RuntimeError):
-        raise UserError(f"{path} is not a nanopos checkpoint: it holds more than tensors and plain values.") from None
+    checkpoint = read_file(path)
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}. Upgrade nanopos.")
     if version != FORMAT_VERSION or not {"model", "model_config", "tokenizer"} <= checkpoint.keys():
         raise UserError(f"{path} is not a nanopos checkpoint: another program wrote it.")
+    check_encoding(checkpoint, path)
     return checkpoint
+
+
+def read_file(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}. Give a run folder, a ckpt.pt or hf:owner/name.")
+    with open(path, "rb") as file:
+        start = file.read(len(ZIP_START))
+    if not ZIP_START.startswith(start):
+        raise UserError(f"{path} is not a nanopos checkpoint.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except zipfile.BadZipFile:
+        raise UserError(f"{path} is truncated or damaged. Copy it again from where it was trained.") from None
+    except (pickle.UnpicklingError, RuntimeError):
+        raise UserError(f"{path} is not a nanopos checkpoint: it holds more than tensors and plain values.") from None
+
+
+def check_encoding(checkpoint: Checkpoint, path: Path) -> None:
+    """Name the plugin that is missing. Importing it is the user's decision, since that runs its code."""
+    name, _ = posenc.split_spec(checkpoint["model_config"]["posenc"])
+    if name not in posenc.ENCODINGS:
+        files = ",".join(checkpoint.get("settings", {}).get("plugin", ()))
+        advice = f"It was trained with --plugin={files}: give that too" if files else "Give its file as --plugin=FILE"
+        raise UserError(f"{path} needs the encoding {name!r}, which is not built in. {advice}.")
 
 
 def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
@@ -88,6 +112,15 @@ def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
     return model.eval(), from_state(checkpoint["tokenizer"])
 
 
-def load_model(run: str | Path | None = None) -> tuple[GPT, Tokenizer]:
+def load_model(run: str | Path | None = None, plugin: str | Path | Sequence[str | Path] = ()) -> tuple[GPT, Tokenizer]:
     """The model, on the CPU and in eval mode, and its tokenizer."""
-    return unpack(load(find(run)))
+    with plugged_in(as_list(plugin)):
+        return unpack(load(find(run)))
+
+
+def weights_hash(model: GPT) -> str:
+    """Of a model on the CPU."""
+    sha = hashlib.sha256()
+    for parameter in model.parameters():
+        sha.update(parameter.detach().contiguous().numpy().data)
+    return sha.hexdigest()[:12]

@@ -1,41 +1,37 @@
-"""How every script reads flags, talks to the user and exits. Imports nothing heavy, so that --help is quick."""
+"""How every script reads its command line, names other commands, and exits."""
 
 import argparse
-import difflib
 import io
-import math
 import os
 import shlex
+import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NoReturn
+from dataclasses import Field
+from typing import Any, NoReturn, get_args
 
-from data.errors import DataError
+from tqdm import tqdm
 
-ROOT = Path(__file__).resolve().parent.parent
+from data.errors import UserError
+from data.threads import no_tqdm_monitor
+from lab.files import INSTALLED
+from lab.options import declared, is_list, nearest
+from posenc import EncodingError
 
 
-class UserError(Exception):
-    """A user's mistake. The message names the cause and the way out."""
+class Interrupted(KeyboardInterrupt):
+    """Work has stopped on a signal, after saving what it had and saying how to go on."""
 
-
-def say(message: str) -> None:
-    """A notice: to stderr, above any progress bar."""
-    from tqdm import tqdm
-
-    tqdm.write(message, file=sys.stderr)
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        super().__init__()
+        self.status = 128 + number
 
 
 def command(script: str, *arguments: object) -> str:
-    """A command line to show to the user, in the form that they use."""
-    start = ["nanopos", script] if "nanopos_command" in sys._xoptions else ["python", f"{script}.py"]
+    """A command line to show to the user, in the form that they have: installed, or in a clone."""
+    start = ["nanopos", script] if INSTALLED else ["python", f"{script}.py"]
     return shlex.join([*start, *map(str, arguments)])
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(choices), 1))
 
 
 @contextmanager
@@ -49,64 +45,98 @@ def short_errors() -> Iterator[None]:
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except Interrupted as interruption:
+        sys.exit(interruption.status)
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         sys.exit(130)
-    except Exception as error:
-        # posenc imports torch, so it is looked up and not imported.
-        refusal = getattr(sys.modules.get("posenc"), "EncodingError", UserError)
-        if not isinstance(error, (UserError, DataError, refusal, OSError, FloatingPointError)):
-            raise
+    except (FloatingPointError, ChildProcessError) as error:  # training diverged, or a study's run failed
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, FloatingPointError) else 2)
+        sys.exit(1)
+    except (UserError, EncodingError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes dashes for underscores, and answers a misspelt flag with the nearest one."""
+    """A flag for each option of some dataclasses. It only splits the command line: the script's function checks it."""
 
-    def __init__(self, script: str, description: str | None) -> None:
+    def __init__(self, script: str, description: str | None, *options: type) -> None:
         super().__init__(
-            command(script), description=description, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
+            command(script),
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        self.flags = ["--help"]
+        for dataclass in options:
+            for item in declared(dataclass).values():
+                self.add_flag(item)
+
+    def add_flag(self, item: Field[Any]) -> None:
+        shape: dict[str, Any] = {"metavar": placeholder(item)}
+        if item.metadata.get("switch"):
+            shape = {"action": "store_true"}
+        elif item.metadata.get("words"):
+            shape["nargs"] = "+"
+        elif item.type is bool or "true" in get_args(item.type):  # --bias is --bias=true
+            shape |= {"nargs": "?", "const": "true"}
+        self.flags.append(f"--{item.name}")
+        self.add_argument(f"--{item.name}", default=argparse.SUPPRESS, help=help_text(item), **shape)
+
+    def add_configs(self) -> None:
+        self.usage = "%(prog)s [CONFIG ...] [--key=value ...]"
+        self.add_argument("configs", nargs="*", metavar="CONFIG", help="config files or presets; later ones win")
+
+    def add_run(self) -> None:
+        self.usage = "%(prog)s [RUN] [--key=value ...]"
+        help = "a run folder, a checkpoint or hf:owner/name (default: the latest run)"
+        self.add_argument("run", nargs="?", metavar="RUN", help=help)
+
+    def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        """What was given, by name. Dashes count as underscores, and a misspelt flag gets the nearest one."""
+        words = []
+        for word in sys.argv[1:] if argv is None else argv:
+            key, equals, value = word.partition("=")
+            if key.startswith("--") and " " not in key:
+                key = "--" + key[2:].replace("-", "_")
+                if key not in self.flags:
+                    raise UserError(f"unknown flag {key}.{nearest(key, self.flags)} See --help.")
+            words.append(key + equals + value)
+        return vars(self.parse_intermixed_args(words))
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
-    def read(self, argv: Sequence[str]) -> argparse.Namespace:
-        words = []
-        for word in argv:
-            key, equals, value = word.partition("=")
-            if key.startswith("--") and " " not in key:
-                key = "--" + key[2:].replace("-", "_")
-                if key not in self._option_string_actions:
-                    raise UserError(f"unknown flag {key}.{nearest(key, self._option_string_actions)} See --help.")
-            words.append(key + equals + value)
-        return self.parse_intermixed_args(words)
+
+def placeholder(item: Field[Any]) -> str:
+    if is_list(item):
+        return "TEXT" if item.metadata.get("words") else "A,B,..."
+    if choices := get_args(item.type):
+        return "|".join(choice for choice in choices if choice)
+    return {bool: "true|false", int: "N", float: "X", str: "TEXT"}[type(item.default)]
 
 
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type for a finite number in a range."""
-
-    def read(text: str) -> Any:
-        try:
-            if low <= kind(text) <= high and math.isfinite(kind(text)):
-                return kind(text)
-        except (ValueError, OverflowError):
-            pass
-        what = "a whole number" if kind is int else "a number"
-        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(f"takes {what} {limits}, not {text!r}")
-
-    return read
+def help_text(item: Field[Any]) -> str:
+    text = item.metadata["help"]
+    if item.default in ("", ()) or item.metadata.get("switch") or "default" in text:
+        return text
+    default = str(item.default).lower() if item.type is bool else item.default
+    return f"{text} (default: {default})"
 
 
-def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    """An argparse type for a list with commas, without repeats."""
-    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
+def progress_bar(shown: bool = True, **options: Any) -> "tqdm[NoReturn]":
+    """Drawn only on a terminal."""
+    with no_tqdm_monitor():
+        return tqdm(disable=None if shown else True, dynamic_ncols=True, **options)
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Aligned columns: the first `left` of them to the left, the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    cells = ([c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))] for row in rows)
-    return "\n".join("  ".join(row).rstrip() for row in cells)
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row[:left], widths[:left])]
+        cells += [cell.rjust(width) for cell, width in zip(row[left:], widths[left:])]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

@@ -6,13 +6,13 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from lab.cli import UserError
+from data.errors import UserError
 
 # Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -35,7 +35,12 @@ def keep_freed_memory() -> None:
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available():
+            name = "mps"
+        else:
+            name = "cpu"
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
         raise UserError(f"device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
@@ -43,12 +48,25 @@ def choose_device(name: str = "auto") -> torch.device:
         gpu = int(os.environ.get("LOCAL_RANK", 0)) + int(index or 0)
         if gpu >= torch.cuda.device_count():
             raise UserError(f"device cuda:{gpu} is needed, and there are {torch.cuda.device_count()} GPUs.")
-        torch.cuda.set_device(gpu)
         return torch.device("cuda", gpu)
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("device mps is not available on this machine. Use --device=cpu.")
-    keep_freed_memory()
     return torch.device(kind)
+
+
+@contextmanager
+def using_device(name: str) -> Iterator[torch.device]:
+    """Work on the device. The caller gets torch back as it was: its random state, current GPU and precision."""
+    device = choose_device(name)
+    precision = torch.get_float32_matmul_precision()
+    with ExitStack() as stack:
+        stack.callback(torch.set_float32_matmul_precision, precision)
+        stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        else:
+            keep_freed_memory()
+        yield device
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -59,23 +77,34 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
 def choose_compile(choice: str, device: torch.device, flops: float, steps: int) -> tuple[bool, str]:
     """Whether to compile a run of this size, and why not."""
     if choice == "false":
         return False, "compile=false"
-    problem = ""
-    if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")):
+    compiler = os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")
+    pays = {"cuda": steps >= 2000, "cpu": flops >= 2e14}  # it costs about a minute, and gains a CPU little
+    if device.type == "cpu" and not shutil.which(compiler):
         problem = "no C++ compiler"
-    elif choice == "auto" and not {"cuda": steps >= 2000, "cpu": flops >= 2e14}.get(device.type):
-        return False, "compiling would not pay in this run"  # it costs about a minute, and gains a CPU little
+    elif choice == "auto" and not pays.get(device.type):
+        return False, "compiling would not pay in this run"
     else:
-        try:  # a broken toolchain shows only at the first call
-            torch.compile(torch.sin, fullgraph=True)(torch.ones(4, device=device))
-        except Exception as error:
-            problem = f"the compiler fails: {str(error).strip().splitlines()[0]}"
+        problem = try_compiler(device)
     if problem and choice == "true":
         raise UserError(f"cannot compile here: {problem}. Use --compile=false.")
     return not problem, problem
+
+
+def try_compiler(device: torch.device) -> str:
+    """What is wrong with it, if anything. A broken toolchain shows only at the first call."""
+    try:
+        torch.compile(torch.sin, fullgraph=True)(torch.ones(4, device=device))
+    except Exception as error:
+        return f"the compiler fails: {str(error).strip().splitlines()[0]}"
+    return ""
 
 
 def synchronize(device: torch.device) -> None:
@@ -84,7 +113,9 @@ def synchronize(device: torch.device) -> None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
+    if device.type != "cuda" or dtype == torch.float32:
+        return None
+    name = torch.cuda.get_device_name(device)
     return next((peak for key, peak in PEAK_FLOPS.items() if key in name), None)
 
 

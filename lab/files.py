@@ -1,12 +1,56 @@
-"""Writing files so that a crash leaves the old one whole."""
+"""Writing files so that nothing is lost: one writer to a folder, and a crash leaves the old file whole."""
 
 import json
+import os
+import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
+
 from data.cache import writing
+from data.errors import UserError
+
+ROOT = Path(__file__).resolve().parent.parent  # of the source tree
+INSTALLED = __name__.startswith("nanopos.")  # and not run from a clone
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and be its one writer. The system drops the lock when its process dies, so it is never stale."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose another out_dir.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    owner = folder / ".owner"
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        who = owner.read_text() if owner.exists() else "another process"
+        raise UserError(f"{folder} is in use by {who}. Wait for it, or choose another out_dir.") from None
+    try:
+        owner.write_text(f"process {os.getpid()} on {platform.node()}")
+        yield
+    finally:
+        owner.unlink(missing_ok=True)
+        is_unused = all(path.name == ".lock" for path in folder.iterdir())
+        if is_new and is_unused:  # a refused command leaves nothing behind
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    if not folder.exists():
+        return False
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 @contextmanager

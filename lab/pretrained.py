@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import posenc
+from data.errors import UserError
 from data.tokenizer import HubTokenizer, Tokenizer
-from lab.cli import UserError
 from model import GPT, GPTConfig
 
 Json = dict[str, Any]
@@ -62,38 +62,51 @@ def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
 
     # All that can be refused from the small files is, before the weights are downloaded.
     theirs = read_json(need("config.json"))
-    kind = theirs.get("model_type")
-    if kind not in ("gpt2", "llama"):
-        raise UserError(f"{name_or_folder} has the architecture {kind!r}. Only gpt2 and llama models can be loaded.")
-    try:
-        config = gpt2_config(theirs) if kind == "gpt2" else llama_config(theirs)
-    except KeyError as error:
-        raise UserError(f"the config.json of {name_or_folder} lacks {error}.") from None
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"{name_or_folder} cannot be loaded: {error}.") from None
-    starts = [theirs.get(key) for key in ("bos_token_id", "eos_token_id")]
-    eot = next((i for i in starts if isinstance(i, int) and 0 <= i < config.vocab_size), None)
-    if eot is None:
-        raise UserError(f"the config.json of {name_or_folder} needs a bos_token_id or eos_token_id to start a text.")
+    config = convert_config(theirs, name_or_folder)
+    eot = start_token(theirs, name_or_folder)
     tokenizer = HubTokenizer(need("tokenizer.json").read_text("utf-8", "replace"), eot)
 
-    shards = ["model.safetensors"]
-    if files(shards[0]) is None and (index := files("model.safetensors.index.json")):
-        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-    weights = dict(pair for shard in shards for pair in read_weights(need(shard), kind))
+    weights: dict[str, Tensor] = {}
+    for shard in shard_names(files):
+        weights.update(read_weights(need(shard), theirs["model_type"]))
     if config.tie_embeddings and "head.weight" in weights:  # some files hold a tied matrix twice, or as the head alone
-        config.tie_embeddings = torch.equal(
-            weights.setdefault("embed.weight", weights["head.weight"]), weights["head.weight"]
-        )
+        weights.setdefault("embed.weight", weights["head.weight"])
+        config.tie_embeddings = torch.equal(weights["embed.weight"], weights["head.weight"])
         if config.tie_embeddings:
             del weights["head.weight"]
-    if kind == "llama":
+    if "layout=half" in config.posenc:
         weights["posenc.layout_half"] = torch.ones((), dtype=torch.uint8)
     try:
         return GPT.from_weights(config, weights).eval(), tokenizer
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:300]
         raise UserError(f"the weights of {name_or_folder} do not fit its config.json. {detail}") from None
+
+
+def convert_config(theirs: Json, name: str) -> GPTConfig:
+    kind = theirs.get("model_type")
+    if kind not in ("gpt2", "llama"):
+        raise UserError(f"{name} has the architecture {kind!r}. Only gpt2 and llama models can be loaded.")
+    try:
+        return gpt2_config(theirs) if kind == "gpt2" else llama_config(theirs)
+    except KeyError as error:
+        raise UserError(f"the config.json of {name} lacks {error}.") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"{name} cannot be loaded: {error}.") from None
+
+
+def start_token(theirs: Json, name: str) -> int:
+    for key in ("bos_token_id", "eos_token_id"):
+        token = theirs.get(key)
+        if isinstance(token, int) and 0 <= token < theirs["vocab_size"]:
+            return token
+    raise UserError(f"the config.json of {name} needs a bos_token_id or eos_token_id to start a text.")
+
+
+def shard_names(files: Files) -> list[str]:
+    if files("model.safetensors") is None and (index := files("model.safetensors.index.json")):
+        return sorted(set(read_json(index).get("weight_map", {}).values()))
+    return ["model.safetensors"]
 
 
 def find_files(name: str) -> Files:
@@ -144,67 +157,72 @@ def only(theirs: Json, **supported: Any) -> None:
             raise ValueError(f"{key}={theirs[key]} is not supported, only {value}")
 
 
-def gpt2_config(c: Json) -> GPTConfig:
-    only(c, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    only(c, quantization_config=None)
-    if c.get("activation_function") != "gelu_pytorch_tanh":  # another name for the same function
-        only(c, activation_function="gelu_new")
+def gpt2_config(theirs: Json) -> GPTConfig:
+    only(theirs, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    only(theirs, quantization_config=None)
+    if theirs.get("activation_function") != "gelu_pytorch_tanh":  # another name for the same function
+        only(theirs, activation_function="gelu_new")
     return GPTConfig(
-        vocab_size=c["vocab_size"],
-        block_size=c["n_positions"],
-        n_layer=c["n_layer"],
-        n_head=c["n_head"],
-        n_embd=c["n_embd"],
+        vocab_size=theirs["vocab_size"],
+        block_size=theirs["n_positions"],
+        n_layer=theirs["n_layer"],
+        n_head=theirs["n_head"],
+        n_embd=theirs["n_embd"],
         posenc="learned",
         bias=True,
         mlp="gelu",
-        mlp_width=c.get("n_inner") or 0,
+        mlp_width=theirs.get("n_inner") or 0,
         norm="layernorm",
-        norm_eps=c.get("layer_norm_epsilon", 1e-5),
+        norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
         qk_norm=False,
-        tie_embeddings=c.get("tie_word_embeddings", True),
+        tie_embeddings=theirs.get("tie_word_embeddings", True),
     )
 
 
-def llama_config(c: Json) -> GPTConfig:
-    bias = c.get("attention_bias", False)
-    only(c, hidden_act="silu", head_dim=c["hidden_size"] // c["num_attention_heads"], quantization_config=None)
-    if c.get("mlp_bias", False) != bias:
+def llama_config(theirs: Json) -> GPTConfig:
+    bias = theirs.get("attention_bias", False)
+    only(
+        theirs,
+        hidden_act="silu",
+        head_dim=theirs["hidden_size"] // theirs["num_attention_heads"],
+        quantization_config=None,
+    )
+    if theirs.get("mlp_bias", False) != bias:
         raise ValueError("attention_bias and mlp_bias are supported only when they are equal")
     config = GPTConfig(
-        vocab_size=c["vocab_size"],
-        block_size=c["max_position_embeddings"],
-        n_layer=c["num_hidden_layers"],
-        n_head=c["num_attention_heads"],
-        n_embd=c["hidden_size"],
-        posenc=rope_spec(c),
+        vocab_size=theirs["vocab_size"],
+        block_size=theirs["max_position_embeddings"],
+        n_layer=theirs["num_hidden_layers"],
+        n_head=theirs["num_attention_heads"],
+        n_embd=theirs["hidden_size"],
+        posenc=rope_spec(theirs),
         bias=bias,
-        n_kv_head=c.get("num_key_value_heads") or 0,
+        n_kv_head=theirs.get("num_key_value_heads") or 0,
         mlp="swiglu",
-        mlp_width=c["intermediate_size"],
+        mlp_width=theirs["intermediate_size"],
         norm="rmsnorm",
-        norm_eps=c.get("rms_norm_eps", 1e-6),
+        norm_eps=theirs.get("rms_norm_eps", 1e-6),
         qk_norm=False,
-        tie_embeddings=c.get("tie_word_embeddings", False),
+        tie_embeddings=theirs.get("tie_word_embeddings", False),
     )
     posenc.build(config.posenc, config.shape)  # checks the options
     return config
 
 
-def rope_spec(c: Json) -> str:
+def rope_spec(theirs: Json) -> str:
     """transformers 4 writes `rope_theta` and `rope_scaling`, and transformers 5 both as `rope_parameters`."""
-    given = c.get("rope_scaling") or c.get("rope_parameters") or {}
-    rope = {key: c.get(key) for key in ("rope_theta", "partial_rotary_factor")} | given
+    given = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
+    rope = {key: theirs.get(key) for key in ("rope_theta", "partial_rotary_factor")} | given
     rope = {key: value for key, value in rope.items() if value is not None}
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind not in ("default", "linear", "yarn", "llama3"):
         raise ValueError(f"the RoPE type {kind!r} is not supported, only default, linear, yarn and llama3")
     options: Json = {"layout": "half", "base": rope.pop("rope_theta", 10000.0)}
-    length = rope.pop("original_max_position_embeddings", c["max_position_embeddings"])
+    length = rope.pop("original_max_position_embeddings", theirs["max_position_embeddings"])
     fixed: Json = {"partial_rotary_factor": 1.0}
     if kind != "default":
         options |= {"scaling": kind, "factor": rope.pop("factor")}
-        options["train_length"] = c.get("original_max_position_embeddings") or length
+        options["train_length"] = theirs.get("original_max_position_embeddings") or length
     if kind == "yarn":
         gain = 0.1 * math.log(max(options["factor"], 1)) + 1
         fixed |= {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": gain}
@@ -235,8 +253,11 @@ def read_weights(path: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
         if not match or match[2] not in names:
             yield key, tensor
             continue
-        name = (f"blocks.{match[1]}." if match[1] else "") + f"{names[match[2]]}.{match[3]}"
-        if kind == "gpt2" and match[1]:  # its matrices are stored as (in, out)
+        layer, module, role = match.groups()
+        name = f"{names[module]}.{role}"
+        if layer:
+            name = f"blocks.{layer}.{name}"
+        if layer and kind == "gpt2":  # its matrices are stored as (in, out)
             tensor = tensor.t()
         parts = {name.replace("table.weight", "table"): tensor}
         if ".qkv." in name:

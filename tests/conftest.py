@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import tempfile
 
@@ -13,6 +14,28 @@ os.environ["OMP_NUM_THREADS"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="nanopos-test-")
 os.environ["NANOPOS_CACHE"] = _cache.name
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def pytest_configure(config):
+    for marker in (
+        "slow: compilers, torchrun, many kills and the wheel; `make test-slow` runs these",
+        "hub: downloads from Hugging Face; `make test-slow` runs these",
+        "gpu: needs CUDA, and skips without it",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--encodings", default="", help="run only the tests of these, as `nanopos contract` does")
+
+
+def pytest_collection_modifyitems(config, items):
+    def encodings(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return set(re.split("[:+/]", params.get("spec") or params.get("name") or ""))
+
+    if config.option.encodings:
+        items[:] = [item for item in items if encodings(item) & set(config.option.encodings.split(","))]
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,7 @@
 """Tiny models for tests."""
 
 import torch
-
-from model import GPT, GPTConfig
+from nanopos.model import GPT, GPTConfig
 
 TINY = {"vocab_size": 37, "block_size": 16, "n_layer": 2, "n_head": 4, "n_embd": 32}
 

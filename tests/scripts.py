@@ -1,15 +1,21 @@
-"""Running the scripts as a user does, on a small text."""
+"""Running the scripts on a small text: as functions, and as processes."""
 
+import io
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
+
+import train as train_script
+from lab.settings import read_settings
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = {
@@ -39,6 +45,26 @@ def write_text(folder, documents=20, sentences=60, seed=0):
     return folder
 
 
+def example(page):
+    """The first block of Python on a page of the docs."""
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def tiny(**settings):
+    return read_settings([], TINY | settings)
+
+
+def printed(function, *arguments, **keywords):
+    """All that a call writes to stdout and stderr."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+        function(*arguments, **keywords)
+    return output.getvalue()
+
+
+def train(out, data, **settings):
+    return printed(train_script.train, **TINY | settings, out_dir=out, data=data)
+
+
 def flags(**settings):
     return [f"--{key}={value}" for key, value in (TINY | settings).items() if value is not None]
 
@@ -64,7 +90,7 @@ def run(script, *arguments, status=0, **options):
     return finish(start(script, *arguments, **options), status)
 
 
-def train(out, data, status=0, env=None, launcher=(), **settings):
+def train_process(out, data, status=0, env=None, launcher=(), **settings):
     return run("train", *flags(out_dir=out, data=data, **settings), status=status, env=env, launcher=launcher)
 
 

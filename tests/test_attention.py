@@ -1,6 +1,5 @@
 """Every path of `model.attend`, against attention written out in float64."""
 
-import itertools
 import math
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from models import TINY, randomised, tokens
+from models import randomised, tokens
 from torch.testing import assert_close
 
 import model as transformer
@@ -147,26 +146,25 @@ def test_compiled_flex_equals_the_fused_kernel(spec, window, device, monkeypatch
     model, idx = randomised(spec, n_layer=1, n_embd=64, window=window).to(device), tokens(2, 200).to(device)
     with torch.set_grad_enabled(device == "cuda"):
         expected = model(idx)
-        model.flex = True
         # Inductor's CPU kernel cannot read a bias that is computed in the same graph. So there, the model is only
         # traced, and the kernel is compiled on its own.
-        got = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")(idx)
+        got = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")(
+            idx, flex=True
+        )
         monkeypatch.setattr(transformer, "flex_attention", torch.compile(transformer.flex_attention, fullgraph=True))
-        assert_close(model(idx), expected, atol=1e-3, rtol=0)
+        assert_close(model(idx, flex=True), expected, atol=1e-3, rtol=0)
     assert_close(got, expected, atol=1e-3, rtol=0)
     if device == "cuda":
         ours, theirs = (torch.autograd.grad(y.square().mean(), list(model.parameters())) for y in (got, expected))
         assert_close(ours, theirs, atol=1e-3, rtol=1e-2)
 
 
-@pytest.mark.parametrize(("tied", "multiple"), list(itertools.product((False, True), (64, TINY["vocab_size"]))))
-def test_padding_the_vocabulary_changes_nothing(tied, multiple):
-    model, idx = randomised(tie_embeddings=tied), tokens(2, 12)
-    plain = model(idx)
-    model.pad_vocab_to = multiple
-    padded = model(idx)
+@pytest.mark.parametrize("outputs", [37, 64])
+def test_padding_the_vocabulary_changes_nothing(outputs):
+    x, weight = torch.randn(2, 12, 8, requires_grad=True), torch.randn(outputs, 8, requires_grad=True)
+    padded, plain = transformer.padded_linear(x, weight), x @ weight.T
     assert_close(padded, plain)
-    assert_close(*(torch.autograd.grad(y.logsumexp(-1).mean(), list(model.parameters())) for y in (padded, plain)))
+    assert_close(*(torch.autograd.grad(y.logsumexp(-1).mean(), (x, weight)) for y in (padded, plain)))
 
 
 SCORE = """

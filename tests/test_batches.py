@@ -7,24 +7,24 @@ import numpy as np
 import pytest
 import torch
 from models import randomised
-from scripts import TINY
+from scripts import tiny
 
 from data.corpus import save
 from data.loader import IGNORE, validation_windows
 from data.recall import recall_windows
 from data.tokenizer import ByteTokenizer
-from lab.experiment import plan
-from lab.optim import Muon, optimizers_for, orthogonalize, schedule
-from lab.scoring import validate
 from lab.settings import Settings
-from lab.world import World
+from lab.training.experiment import Experiment, plan
+from lab.training.optimizer import Muon, optimizers_for, orthogonalize, schedule
+from lab.training.processes import World
+from lab.training.validation import Validation
 from posenc import ENCODINGS
 
 CPU = torch.device("cpu")
 
 
 def loader(text, **changes):
-    return plan(TINY | {"data": str(text)} | changes, None, CPU).loader()
+    return plan(tiny(**{"data": text} | changes), None, CPU).loader()
 
 
 def split_of(folder, tokens):
@@ -65,14 +65,16 @@ def test_recall_windows_end_in_a_repeated_span():
 
 
 def test_101_tokens_in_windows_of_16_are_100_targets_of_equal_weight(tmp_path):
-    windows = validation_windows(split_of(tmp_path, range(101)), 16, 10**6, None)
+    corpus = save(tmp_path, ByteTokenizer(), [], [np.arange(101)])
+    windows = validation_windows(corpus.val, 16, 10**6, None)
     assert np.concatenate([y for _, y in windows]).tolist() == list(range(1, 101))
     model, nats = randomised(vocab_size=257, dropout=0.5), 0.0
     for a in range(0, 100, 16):
         x = torch.arange(a, min(a + 16, 100))
         nats -= model(x[None])[0].double().log_softmax(-1)[range(len(x)), x + 1].sum().item()
-    result = validate(model.train(), ByteTokenizer(), windows, World(CPU), 40)
-    assert result == pytest.approx({"val_loss": nats / 100, "val_bpb": nats / 100 / math.log(2)}, rel=1e-6)
+    experiment = Experiment(Settings(block_size=16, batch_size=2), corpus, model.config)
+    scores = Validation(experiment, World(CPU), torch.float32).score(model.train())
+    assert (scores.val_loss, scores.val_bpb) == pytest.approx((nats / 100, nats / 100 / math.log(2)), rel=1e-6)
     assert model.training
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from scripts import ROOT, load, metrics, run, train
 
+from data.errors import UserError
+from eval import evaluate
 from lab import checkpoint
-from lab.cli import UserError
 
 FORMAT_1 = ROOT / "tests/fixtures/format1"
 
@@ -24,7 +25,7 @@ def test_a_paused_run_of_format_1_resumes_and_keeps_its_results(tmp_path):
     out = shutil.copytree(FORMAT_1, tmp_path / "copy") / "run"
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     stored = json.loads((out / "eval/eval.json").read_text())["rows"]
-    run("eval", "run", "--text", "a dog", cwd=out.parent)
+    evaluate(out, text="a dog")
     assert json.loads((out / "eval/eval.json").read_text())["rows"][:-1] == stored
     assert "resuming after update 10" in run("train", *expected["flags"], cwd=out.parent).err
     assert metrics(out, "val_loss")[-1][1] == pytest.approx(expected["final_val_loss"], abs=1e-3)
@@ -74,7 +75,7 @@ def test_continued_training_with_yarn_resumes_without_its_source(tmp_path, text,
     source, out = shutil.copytree(trained, tmp_path / "source"), tmp_path / "run"
     shape = dict.fromkeys(("tokenizer", "n_layer", "n_head", "n_embd"))  # left out, so inherited
     settings = shape | {"init_from": source, "block_size": 128, "posenc": "rope:scaling=yarn:factor=4"}
-    assert "kept all" in train(out, text, stop_at=2, **settings).err
+    assert "kept all" in train(out, text, stop_at=2, **settings)
     shutil.rmtree(source)
     train(out, text, **settings)
     model, _ = checkpoint.load_model(out)

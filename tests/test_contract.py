@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import TINY, randomised, tokens
+from nanopos.data.tokenizer import ByteTokenizer
+from nanopos.lab import checkpoint
+from nanopos.lab.transfer import convert_rope
+from nanopos.model import GPT, GPTConfig
 from torch.testing import assert_close
 
-import model as transformer
-import posenc
-from data.tokenizer import ByteTokenizer
-from lab import checkpoint
-from lab.transfer import convert_rope
-from model import GPT, GPTConfig
+from nanopos import model as transformer
+from nanopos import posenc
 
 NAMES = list(posenc.ENCODINGS)
 SPECS = [
@@ -101,6 +101,16 @@ def test_positions_go_on_from_the_cache(spec):
     cache, pos = model.new_cache(), torch.cat((POS[:, :5], POS[:, 4:5] + torch.arange(1, 8)), 1)
     model(IDX[:, :5], pos[:, :5], cache)
     same(model(IDX[:, 5:], cache=cache), model(IDX, pos)[:, 5:])
+
+
+@pytest.mark.parametrize("pos", [None, POS], ids=["default", "given"])
+@each([(spec, {"n_kv_head": 2}) for spec in SPECS] + [(spec, {"causal": False}) for spec in UNMASKED])
+def test_attend_drops_into_another_attention(spec, config, pos):
+    model, x = randomised(spec, qk_norm=False, **config), torch.randn(2, 12, 32, generator=torch.Generator())
+    for layer, attention in enumerate(block.attn for block in model.blocks):
+        q, k, v = (f(x).view(2, 12, -1, 8).transpose(1, 2) for f in (attention.q, attention.k, attention.v))
+        y = model.posenc.attend(q, k, v, pos, layer, x)
+        same(attention.out(y.transpose(1, 2).flatten(2)), attention(x, model.context(IDX, pos, None)))
 
 
 @each(OPTIONS)

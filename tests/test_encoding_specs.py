@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import posenc
 
@@ -47,8 +48,21 @@ def test_a_resolved_spec_builds_the_same_encoding_again(name):
     assert make(encoding.spec).options == encoding.options
 
 
+def test_attend_names_what_it_lacks():
+    q = torch.zeros(1, 3, 5, 16)
+    with pytest.raises(posenc.EncodingError, match="fox needs x"):
+        make("fox").attend(q, q, q)
+    with pytest.raises(posenc.EncodingError, match=r"must be \(B, 3, T, 16\)"):
+        make("rope").attend(*[q.transpose(1, 2)] * 3)
+
+
 @pytest.mark.slow
 def test_posenc_works_as_one_copied_file(tmp_path):
     shutil.copy(posenc.__file__, tmp_path / "copied.py")
-    code = "import copied; print(copied.alibi_slopes(1).item())"
-    assert subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True) == "0.00390625\n"
+    code = """
+import copied, torch
+zeros, alibi = torch.zeros(1, 1, 2, 2), copied.build("alibi", copied.Shape(1, 1, 2, 2))
+print(alibi.attend(zeros, zeros, torch.eye(2)[None, None])[0, 0, 1].log().diff().item())
+"""
+    slope = subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True)
+    assert float(slope) == pytest.approx(2**-8, abs=1e-6)

@@ -1,4 +1,4 @@
-"""eval.py in real processes."""
+"""eval.py, as a function and as a script."""
 
 import csv
 import json
@@ -7,22 +7,30 @@ import subprocess
 import sys
 
 import pytest
-from scripts import ROOT, metrics, run, snapshot, train, write_text
+from scripts import ROOT, metrics, printed, run, snapshot, train, write_text
 
+from data.errors import UserError
+from eval import evaluate
 from lab.probes.options import PROBES
+from sample import sample
+from train import train as train_preset
 
 
 def rows_of(text):
     result = json.loads(text)
     assert result["format_version"] == 1
-    return {(row["probe"], row["variant"], row["x"]): row for row in result["rows"]}
+    return by_key(result["rows"])
+
+
+def by_key(rows):
+    return {(row["probe"], row["variant"], row["x"]): row for row in rows}
 
 
 def test_all_probes_then_a_few_then_other_text(tmp_path, text):
     out = tmp_path / "run"
     train(out, text, max_iters=150, n_embd=32, block_size=64)
     before = snapshot(out)
-    shown = run("eval", out, "--samples=4").out
+    shown = printed(evaluate, out, samples=4)
     assert all(f"{probe}: " in shown for probe in PROBES) and before.items() <= snapshot(out).items()
     assert {path.stem for path in (out / "eval").glob("*.png")} >= {*PROBES[:-1], "inspect-table"}
     first = rows_of((out / "eval/eval.json").read_text())
@@ -44,25 +52,26 @@ def test_all_probes_then_a_few_then_other_text(tmp_path, text):
     assert rows_of((out / "eval/eval.json").read_text()) == first | second
 
     other = write_text(tmp_path / "other", documents=1, sentences=20, seed=1)
-    third = rows_of(run("eval", out, f"--data={other}", "--probes=length", "--extend=plain", "--json").out)
+    third = by_key(evaluate(out, data=other, probes="length", extend="plain"))
     assert third["length", "plain", 512]["value"] and "can supply is 519" in third["length", "plain", 1024]["note"]
     assert len(list(out.glob("eval/other-*/eval.json"))) == 1
     assert rows_of((out / "eval/eval.json").read_text()) == first | second
-    assert "can supply is 1,559" in run("eval", out, "--lengths=5000", status=2).err
+    with pytest.raises(UserError, match="can supply is 1,559"):
+        evaluate(out, lengths=[5000])
 
 
 def test_results_of_other_weights_are_set_aside(tmp_path, trained):
     out = shutil.copytree(trained, tmp_path / "run")
     shutil.copytree(ROOT / "tests/fixtures/format1/run/eval", out / "eval")
     old = (out / "eval/eval.json").read_bytes()
-    assert "other weights" in run("eval", out, "--text", "a dog").err
+    assert "other weights" in printed(evaluate, out, text=["a dog"])
     assert len(rows_of((out / "eval/eval.json").read_text())) == 1
     assert next(out.glob("eval/eval-*.json")).read_bytes() == old
 
 
 def test_a_config_file_lists_calls(tmp_path, trained):
     (tmp_path / "calls.py").write_text(f"calls = [\"{trained} --text 'a dog'\", \"{trained} --text 'my man'\"]")
-    run("eval", tmp_path / "calls.py", f"--out_dir={tmp_path}")
+    assert len(evaluate(tmp_path / "calls.py", out_dir=tmp_path)) == 2
     assert [row["variant"] for row in csv.DictReader((tmp_path / "results.csv").open())] == ["a dog", "my man"]
 
 
@@ -72,29 +81,28 @@ def test_masked_training_is_blind_without_an_encoding(tmp_path, text):
         train(
             tmp_path / name, text, objective="mlm", posenc=name, max_iters=200, n_embd=32, batch_size=16, summary=True
         )
-        rows = rows_of(
-            run("eval", tmp_path / name, "--samples=4", "--json", "--no_figures", "--probes=order,recall").out
-        )
+        rows = by_key(evaluate(tmp_path / name, samples=4, no_figures=True, probes=["order", "recall"]))
         cost[name], loss[name] = rows["order", "shuffle", 1]["value"], metrics(tmp_path / name, "val_loss")[-1][1]
         assert "causal" in rows["recall", "plain", 0]["note"]
     assert abs(cost["none"]) < 1e-5 < 1e-3 < abs(cost["rope"]) and loss["none"] > loss["rope"] + 0.5
-    assert "objective=mlm" in run("sample", tmp_path / "rope", status=2).err
+    with pytest.raises(UserError, match="objective=mlm"):
+        sample(tmp_path / "rope")
 
 
 @pytest.mark.slow
 def test_a_model_of_the_recall_task_recalls(tmp_path):
-    run("train", "alibi", "recall", "--max_iters=700", f"--out_dir={tmp_path}", "--wandb=disabled", "--summary=false")
-    rows = rows_of(run("eval", tmp_path, "--probes=recall", "--extend=plain,crop", "--samples=8", "--json").out)
+    train_preset("alibi", "recall", max_iters=700, out_dir=tmp_path, wandb="disabled", summary=False)
+    rows = by_key(evaluate(tmp_path, probes="recall", extend="plain,crop", samples=8))
     assert rows["recall", "plain", 16]["value"] > 0.7 and rows["recall", "crop", 128]["value"] < 0.06
 
 
 SCORE = """
 import sys, numpy as np
-from lab.device import choose_device
-from lab.extend import Extension
-from lab.scoring import score
+from lab.device import keep_freed_memory
+from lab.inference.extend import Extension
+from lab.inference.scoring import score
 from model import GPT, GPTConfig
-choose_device("cpu")
+keep_freed_memory()
 extension = Extension("linear" if sys.argv[1] == "learned" else "plain")
 model = extension.apply(GPT(GPTConfig(n_layer=1, posenc=sys.argv[1])), 32768)
 score(model, [(np.zeros(32768, int), np.zeros(32768, int))])

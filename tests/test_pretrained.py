@@ -16,14 +16,15 @@ import transformers as hf
 from huggingface_hub import constants
 from models import tokens
 from safetensors.torch import load_file, save_file
-from scripts import metrics, run
+from scripts import metrics, printed
 from torch.testing import assert_close
 
 import posenc
+from data.errors import UserError
 from lab import checkpoint, pretrained
-from lab.cli import UserError
 from lab.pretrained import load_pretrained
 from model import GPT
+from train import train
 
 V = 257
 IDX = tokens(2, 48, vocab_size=V)
@@ -299,11 +300,12 @@ def test_no_network(hub, monkeypatch):
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_training_goes_on_from_a_pretrained_model_and_resumes_without_it(tmp_path, text, kind):
     save(tmp_path / "hf", kind)
-    command = [f"--init_from={tmp_path / 'hf'}", f"--data={text}", f"--out_dir={tmp_path / 'run'}", "--block_size=96"]
-    command += ["--max_iters=40", "--eval_interval=2", "--eval_tokens=500", "--wandb=disabled", "--summary=false"]
-    assert "kept all" in run("train", *command, "--stop_at=2").err
-    shutil.rmtree(tmp_path / "hf")
-    assert "resuming" in run("train", *command).err
+    settings = {"init_from": tmp_path / "hf", "data": text, "out_dir": tmp_path / "run", "block_size": 96}
+    settings |= {"max_iters": 40, "eval_interval": 2, "eval_tokens": 500, "wandb": "disabled", "summary": False}
+    with torch.enable_grad():
+        assert "kept all" in printed(train, **settings, stop_at=2)
+        shutil.rmtree(tmp_path / "hf")
+        assert "resuming" in printed(train, **settings)
     losses = dict(metrics(tmp_path / "run", "val_loss"))
     assert losses[40] < losses[2] - 0.05
 

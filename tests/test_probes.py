@@ -9,21 +9,26 @@ import torch
 from models import randomised
 from scipy import stats
 
+from data.errors import UserError
 from data.recall import SYMBOLS
 from data.tokenizer import ByteTokenizer
-from lab.cli import UserError
-from lab.extend import Extension
+from lab.inference.extend import Extension
 from lab.probes import internals
+from lab.probes.chunked import chunked
 from lab.probes.decode import decode
-from lab.probes.length import chunked, length, position
-from lab.probes.order import order, own_texts, pairs
-from lab.probes.pictures import inspect
+from lab.probes.inputs import ProbeInput, choose_lengths, halves, usual_lengths
+from lab.probes.inspect import inspect
+from lab.probes.length import length
+from lab.probes.order import order
+from lab.probes.pairs import pairs
+from lab.probes.position import position
 from lab.probes.recall import recall
-from lab.probes.rows import Row, merge
-from lab.probes.run import MEASURES, choose_lengths, usual_lengths
-from lab.probes.subject import Subject, halves
+from lab.probes.rows import Row
+from lab.probes.run import MEASURES
+from lab.probes.stats import bootstrap, mean_interval
+from lab.probes.store import merge
+from lab.probes.text import own_texts
 from lab.probes.words import REORDERINGS, split_sentences, split_words
-from lab.stats import bootstrap, mean_interval
 from model import GPT, GPTConfig
 from posenc import ENCODINGS
 
@@ -39,9 +44,9 @@ def documents(count=10, spaces=True):
     return [np.array([256, *(" " * spaces).join(sentence() for _ in range(50)).encode()]) for _ in range(count)]
 
 
-def subject(posenc="rope", model=None, text=None, samples=8, **config):
+def probe_input(posenc="rope", model=None, text=None, samples=8, **config):
     config = {"vocab_size": 257 + (not config.get("causal", True)), "block_size": 64} | config
-    return Subject(
+    return ProbeInput(
         model or randomised(posenc, **config), BYTES, text or documents(), [8, 64, 128, 256], 256, samples=samples
     )
 
@@ -53,10 +58,10 @@ def values(rows):
 @pytest.mark.parametrize("blind", [{"n_layer": 1}, {"causal": False}])
 @pytest.mark.parametrize("spaces", [True, False])
 def test_reordering_costs_nothing_without_an_encoding(blind, spaces):
-    rows = list(order(subject("none", text=documents(spaces=spaces), samples=2, **blind)))
+    rows = list(order(probe_input("none", text=documents(spaces=spaces), samples=2, **blind)))
     assert {row.variant for row in rows} == set(REORDERINGS) and max(map(abs, values(rows))) < 1e-5
     assert all(("no spaces" in row.note) != spaces for row in rows)
-    assert abs(next(order(subject("rope", text=documents(spaces=spaces), samples=2, **blind))).value) > 1e-3
+    assert abs(next(order(probe_input("rope", text=documents(spaces=spaces), samples=2, **blind))).value) > 1e-3
 
 
 def test_reorderings_move_whole_words():
@@ -73,51 +78,51 @@ def test_reorderings_move_whole_words():
 
 
 def test_a_blind_masked_model_ties_every_pair():
-    blind = subject("none", causal=False, samples=1)
+    blind = probe_input("none", causal=False, samples=1)
     assert values(pairs(blind)) == [0.5, 0.5, 0.5, None]
     a, b = values(own_texts(blind, ["dog bit man", "man bit dog"]))
-    c, d = values(own_texts(subject("rope", causal=False), ["dog bit man", "man bit dog"]))
+    c, d = values(own_texts(probe_input("rope", causal=False), ["dog bit man", "man bit dog"]))
     assert a == pytest.approx(b, abs=1e-3) and abs(c - d) > 0.01
 
 
 def test_own_texts_get_their_log_probability():
-    s, x = subject(), torch.tensor([256, *b" a b"])
+    s, x = probe_input(), torch.tensor([256, *b" a b"])
     expected = -s.model(x[None, :-1])[0].log_softmax(-1)[range(4), x[1:]].sum().item()
     assert values(own_texts(s, ["a b"])) == pytest.approx([expected])
 
 
 def test_a_model_that_ignores_context_is_flat():
     fresh = GPT(GPTConfig(257, 64, 2, 2, 16)).eval()  # its blocks are the identity
-    rows = list(length(subject(model=fresh)))
+    rows = list(length(probe_input(model=fresh)))
     assert np.ptp(values(rows)) < 1e-6 and len({row.targets for row in rows}) == 1 and rows[0].n == 8
-    assert np.ptp(values(chunked(subject(model=fresh)))) < 1e-6
-    assert np.ptp(values(length(subject()))) > 0.01
+    assert np.ptp(values(chunked(probe_input(model=fresh)))) < 1e-6
+    assert np.ptp(values(length(probe_input()))) > 0.01
 
 
 def test_the_length_probes_equal_a_direct_computation():
-    s = replace(subject(), extensions=[Extension(), Extension("crop")])
+    s = replace(probe_input(), extensions=[Extension(), Extension("crop")])
 
-    def losses(draw):
-        x = torch.from_numpy(np.stack(draw.spans))
+    def losses(spans):
+        x = torch.from_numpy(np.stack(spans.tokens))
         return -s.model(x[:, :-1]).log_softmax(-1).gather(-1, x[:, 1:, None]).detach()
 
     rows = {row.key: row.value for row in (*length(s), *position(s), *chunked(s))}
-    assert rows["length", "plain", 256] == pytest.approx(losses(s.draw(8, 256, 51))[:, -51:].mean().item())
+    assert rows["length", "plain", 256] == pytest.approx(losses(s.spans(8, 256, 51))[:, -51:].mean().item())
     assert rows["length", "crop", 256] == rows["length", "plain", 64]
-    assert rows["position", "plain", 64] == pytest.approx(losses(s.draw(8, 256, 256))[:, 32:64].mean().item())
-    assert rows["chunked", "plain", 256] == pytest.approx(losses(s.draw(4, 256, 256)).mean().item())
+    assert rows["position", "plain", 64] == pytest.approx(losses(s.spans(8, 256, 256))[:, 32:64].mean().item())
+    assert rows["chunked", "plain", 256] == pytest.approx(losses(s.spans(4, 256, 256)).mean().item())
     assert rows["chunked", "crop", 256] is None
 
 
 def test_targets_lie_in_one_document_and_do_not_depend_on_the_model():
-    assert not any(256 in span[1:] for span in subject().draw(1000, 256, 16).spans)
-    others = (subject("alibi", block_size=32), replace(subject(), lengths=[64]))
-    assert {next(length(s)).targets for s in (subject(), *others)} == {next(length(subject())).targets}
-    assert next(length(replace(subject(), reach=300))).targets != next(length(subject())).targets
+    assert not any(256 in span[1:] for span in probe_input().spans(1000, 256, 16).tokens)
+    others = (probe_input("alibi", block_size=32), replace(probe_input(), lengths=[64]))
+    assert {next(length(s)).targets for s in (probe_input(), *others)} == {next(length(probe_input())).targets}
+    assert next(length(replace(probe_input(), reach=300))).targets != next(length(probe_input())).targets
 
 
 def test_what_does_not_fit_is_not_applicable_with_its_reason():
-    s = replace(subject("learned"), extensions=[Extension(), Extension("linear"), Extension("yarn")])
+    s = replace(probe_input("learned"), extensions=[Extension(), Extension("linear"), Extension("yarn")])
     rows = {row.key: row for probe in (length, position) for row in probe(s)}
     for probe in ("length", "position"):
         assert rows[probe, "plain", 64].value and rows[probe, "linear", 256].value
@@ -153,7 +158,7 @@ class Copier(GPT):
 @pytest.mark.parametrize("synthetic", [False, True])
 @pytest.mark.parametrize("reach", [8, 32, 127, 128])
 def test_a_perfect_copier_recalls_up_to_its_reach_and_no_further(synthetic, reach):
-    rows = list(recall(replace(subject(model=Copier(reach)), synthetic=synthetic)))
+    rows = list(recall(replace(probe_input(model=Copier(reach)), synthetic=synthetic)))
     plain = [row for row in rows if row.variant == "plain"]
     assert [row.x for row in plain] == [16, 32, 64, 128]
     perfect = 1 if synthetic else math.log(257)
@@ -163,14 +168,14 @@ def test_a_perfect_copier_recalls_up_to_its_reach_and_no_further(synthetic, reac
 
 
 def test_the_read_out_finds_an_added_position_and_nothing_else():
-    added, absent = ({row.key[1:]: row.value for row in decode(subject(name))} for name in ("learned", "none"))
+    added, absent = ({row.key[1:]: row.value for row in decode(probe_input(name))} for name in ("learned", "none"))
     assert absent["chance", 0] == 16 and absent["readout", 0] == pytest.approx(16, rel=0.1)
     assert added["readout", 0] < 4
 
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_batch_size_changes_no_result(causal):
-    s = subject("alibi", samples=1, causal=causal)
+    s = probe_input("alibi", samples=1, causal=causal)
     for probe in MEASURES.values():
         small, large = (list(probe(replace(s, batch_tokens=size))) for size in (150, 10**5))
         assert [row.key for row in small] == [row.key for row in large]
@@ -217,19 +222,19 @@ def test_score_by_distance():
     [("learned", "attention similarity table terms"), ("fox", "attention score"), ("none", "attention")],
 )
 def test_inspect_draws_what_applies(tmp_path, name, drawn):
-    rows = list(inspect(subject(name, samples=1), tmp_path))
+    rows = list(inspect(probe_input(name, samples=1), tmp_path))
     assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.iterdir()) == drawn.split()
     assert rows and all(row.note and row.variant not in drawn for row in rows)
 
 
 def test_every_length_up_to_the_reach_fits_its_span():
     for reach in (9, 40, 256):
-        s = replace(subject(n_layer=1, samples=1), reach=reach, lengths=list(range(1, reach + 1, 1 + reach // 20)))
+        s = replace(probe_input(n_layer=1, samples=1), reach=reach, lengths=list(range(1, reach + 1, 1 + reach // 20)))
         assert None not in values(length(s))
 
 
 def test_a_masked_model_gets_more_context_only_on_the_left():
-    s = subject("alibi", causal=False, n_layer=1, window=32)  # what lies further left cannot matter
+    s = probe_input("alibi", causal=False, n_layer=1, window=32)  # what lies further left cannot matter
     assert np.ptp(values(length(replace(s, lengths=[64, 128, 256])))) < 1e-5
 
 
@@ -241,7 +246,7 @@ def test_one_reach_gives_models_of_any_training_length_the_same_targets():
 
 
 def test_a_harmful_method_is_not_taken_for_a_model_that_cannot_recall(monkeypatch):
-    s = replace(subject(model=Copier(64)), extensions=[Extension("window", 2)])
+    s = replace(probe_input(model=Copier(64)), extensions=[Extension("window", 2)])
     monkeypatch.setattr(Extension, "apply", lambda self, model, _: Copier(1) if self.option else model)
     assert all(abs(row.value) < 0.1 and not row.note for row in recall(s))
 

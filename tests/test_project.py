@@ -1,20 +1,19 @@
-"""The project as it is shipped: the wheel, the docs' example and bench.py."""
+"""The project as it is shipped: its installs, its layout, the docs' examples and bench.py."""
 
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from importlib import metadata
 
 import pytest
-from scripts import ROOT, flags, run
+from scripts import ROOT, example, run, torchrun
 
-
-def copy_of_the_tree(target):
-    return shutil.copytree(
-        ROOT, target, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__")
-    )
+GENERIC = "{'model', 'posenc', 'data', 'lab', 'train', 'eval', 'config'}"
 
 
 def call(*command, cwd):
@@ -23,61 +22,100 @@ def call(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.slow
-def test_the_wheel_works_in_an_empty_folder_and_beside_a_users_model(tmp_path):
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-deps",
-        "-w",
-        tmp_path,
-        copy_of_the_tree(tmp_path / "tree"),
-        cwd=tmp_path,
-    )
-    shutil.rmtree(tmp_path / "tree")
-    venv, home = tmp_path / "venv", tmp_path / "home"
-    call(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
-    python = venv / "bin/python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
-    [site] = venv.glob("lib/*/site-packages")
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"nanopos"}
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # borrowed, to save installing torch again
-    home.mkdir()
-    small = ["--max_iters=3", "--n_layer=1", "--n_embd=16", "--block_size=16", "--eval_tokens=999"]
-    assert "Next: nanopos eval" in call(venv / "bin/nanopos", "train", "rope", *small, cwd=home)
-    (home / "model.py").write_text("raise SystemExit('the wrong model.py')")
-    assert call(venv / "bin/nanopos", "sample", "--prompt=We", cwd=home).startswith("We")
-    study = ["--posenc=t5", "--seed=0", "--probes=length", "--extend=plain", "--samples=2"]
-    assert "t5" in call(venv / "bin/nanopos", "ablate", *small, *study, cwd=home)
-    assert "train_tokens" in call(venv / "bin/nanopos", "prepare", cwd=home)
-    assert str(site) in call(python, "-c", "from nanopos import posenc; print(posenc.__file__)", cwd=home)
+def install(folder, kind):
+    """Into a new environment, which borrows this one's dependencies to save installing torch again."""
+    tree = shutil.copytree(ROOT, folder / "nanopos", ignore=shutil.ignore_patterns(".*", "out", "__pycache__"))
+    call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "venv/bin/python"]
+    if kind == "wheel":
+        call(*pip, "wheel", "--no-deps", tree, cwd=folder)
+        source = list(folder.glob("*.whl"))
+    elif kind == "git":
+        for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            call("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *step, cwd=tree)
+        source = [f"git+{tree.as_uri()}"]
+    else:
+        source = ["-e", tree]
+    call(*pip, "install", "--no-deps", *source, cwd=folder)
+    if kind != "editable":
+        shutil.rmtree(tree)
+    [site] = folder.glob("venv/lib/*/site-packages")
+    assert {re.split("[-.]", path.name)[0] for path in site.iterdir()} <= {"nanopos", "__pycache__"}
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "venv/bin"
 
 
 @pytest.mark.slow
-def test_the_docs_example_works_everywhere_with_no_other_edit(tmp_path, text):
-    tree = copy_of_the_tree(tmp_path / "tree")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/add-an-encoding.md").read_text(), re.DOTALL)[1]
-    with open(tree / "posenc.py", "a") as file:
-        file.write(f"\n\n{example}")
-    tested = call(
-        sys.executable, "-m", "pytest", "-q", "tests/test_contract.py", "-k", "power", "-m", "not slow", cwd=tree
-    )
-    assert int(re.search(r"(\d+) passed", tested)[1]) >= 6
-    call(sys.executable, "train.py", *flags(data=text, posenc="power:exponent=0.7", out_dir="out/a"), cwd=tree)
-    assert "length: " in call(sys.executable, "eval.py", "--samples=2", cwd=tree)
-    assert (tree / "out/a/eval/inspect-score.png").exists()
-    study = flags(data=text, posenc="alibi,power", seed=0)
-    assert "power" in call(sys.executable, "ablate.py", *study, "--probes=length", "--samples=2", cwd=tree)
+@pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
+def test_an_install_is_an_ordinary_package_beside_a_users_own_files(tmp_path, kind):
+    bin = install(tmp_path, kind)
+    (tmp_path / "data").mkdir()
+    for name in ("model.py", "train.py", "posenc.py", "data/__init__.py"):
+        (tmp_path / name).write_text(f"raise SystemExit('the wrong {name}')")
+    check = f"import sys; assert not {GENERIC} & set(sys.modules); assert {str(tmp_path)!r} in posenc.__file__"
+    (tmp_path / "mine.py").write_text(f"{example('library.md')}\n{check}")
+    assert "\nWe" in call(bin / "python", "mine.py", cwd=tmp_path)
+
+    (tmp_path / "my_enc.py").write_text(example("add-an-encoding.md"))
+    plugin = "--plugin=my_enc.py"
+    small = ["--max_iters=3", "--n_layer=1", "--n_embd=16", "--block_size=16", "--eval_tokens=999", plugin]
+    study = ["--posenc=power", "--seed=0", "--probes=length", "--extend=plain", "--samples=2"]
+    assert "power" in call(bin / "nanopos", "ablate", *small, *study, cwd=tmp_path)
+    if kind == "git":  # which builds the same wheel
+        return
+    assert "Next: nanopos eval" in call(bin / "nanopos", "train", "--posenc=power", *small, cwd=tmp_path)
+    assert call(bin / "nanopos", "sample", "--prompt=We", plugin, cwd=tmp_path).startswith("We")
+    assert "train_tokens" in call(bin / "nanopos", "prepare", cwd=tmp_path)
+    tested = call(bin / "nanopos", "contract", plugin, cwd=tmp_path)
+    assert 20 < int(re.search(r"(\d+) passed", tested)[1]) < 100
+    launcher = [bin / "python", "-P", *torchrun(2), "--no-python", bin / "nanopos"]
+    assert "out/two" in call(*launcher, "train", "--posenc=power", *small, "--out_dir=out/two", cwd=tmp_path)
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    found = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            found += [f"{node.module}.{alias.name}" for alias in node.names]
+    return found
+
+
+def sources():
+    return [path for pattern in ("*.py", "data/*.py", "lab/**/*.py") for path in ROOT.glob(pattern)]
+
+
+def test_imports_point_one_way():
+    families = ["lab.inference", "lab.probes", "lab.training", "lab.study", "lab.speed"]
+    order = ["posenc", "model", "data", "lab", *families, "train", "eval", "sample", "ablate", "bench"]
+
+    def level(module):
+        return max((i for i, name in enumerate(order) if f"{module}.".startswith(f"{name}.")), default=-1)
+
+    for path in sources():
+        own = level(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        assert [name for name in imports(path) if level(name) > own] == [], path
+
+
+def test_all_that_is_imported_is_declared():
+    def plain(name):
+        return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = set(map(plain, sum(project["optional-dependencies"].values(), project["dependencies"])))
+    own = {path.stem for path in ROOT.iterdir()}
+    used = {name.split(".")[0] for path in sources() for name in imports(path)} - own - sys.stdlib_module_names
+    packages = metadata.packages_distributions()
+    assert len(used) > 10 and [name for name in used if not declared & set(map(plain, packages[name]))] == []
 
 
 @pytest.mark.slow
 def test_bench_runs_every_measure(tmp_path, text):
     (tmp_path / "tiny.py").write_text("n_layer = 1\nn_embd = 16\nblock_size = 16\nbatch_size = 2")
-    shown = run(
-        "bench", f"--size={tmp_path / 'tiny.py'}", "--rounds=1", "--length=600", "--baseline_steps=3", f"--data={text}"
-    ).out
+    (tmp_path / "my_enc.py").write_text(example("add-an-encoding.md"))
+    small = ["--size=tiny.py", "--rounds=1", "--length=600", "--baseline_steps=3", f"--data={text}"]
+    shown = run("bench", *small, "--plugin=my_enc.py", cwd=tmp_path).out
+    assert "step, power: time over none" in shown
     assert shown.count("times faster than x-transformers") == 12
     assert all(words in shown for words in ("race_open", "with a window", "than generate", "peak memory", "GFLOP/s"))
 

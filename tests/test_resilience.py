@@ -19,6 +19,7 @@ from scripts import (
     start,
     torchrun,
     train,
+    train_process,
     wait_for,
 )
 
@@ -35,7 +36,7 @@ def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
     # 9 sequences: one process takes 4 passes and the other 5.
     settings = {"batch_size": 1, "gradient_accumulation_steps": 9, "eval_interval": 5, "posenc": "t5", "grad_clip": 0.5}
     train(tmp_path / "one", text, **settings | {"batch_size": 9, "gradient_accumulation_steps": 1})
-    train(tmp_path / "two", text, launcher=torchrun(2), stop_at=15, **settings)
+    train_process(tmp_path / "two", text, launcher=torchrun(2), stop_at=15, **settings)
     train(tmp_path / "two", text, **settings | {"batch_size": 3, "gradient_accumulation_steps": 3})
     assert_same_losses(tmp_path / "one", tmp_path / "two")
 
@@ -44,7 +45,7 @@ def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
 def test_compiled_runs_equal_an_eager_one(tmp_path, text):
     train(tmp_path / "eager", text, compile="false")
     for name, launcher in (("alone", ()), ("ddp", torchrun(2))):
-        assert ", compiled" in train(tmp_path / name, text, compile="true", launcher=launcher).err
+        assert ", compiled" in train_process(tmp_path / name, text, compile="true", launcher=launcher).err
         assert_same_losses(tmp_path / "eager", tmp_path / name)
         saved = load(tmp_path / name)
         GPT(GPTConfig(**saved["model_config"])).load_state_dict(saved["model"], strict=True)
@@ -109,7 +110,7 @@ def test_nodes_with_different_settings_are_refused(tmp_path, text):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_killed_worker_is_restarted_from_the_last_checkpoint(tmp_path, text, nodes):
     settings = {"max_iters": 300, "checkpoint_interval": 10, "eval_interval": 100}
-    train(tmp_path / "whole", text, launcher=torchrun(2), **settings)
+    train_process(tmp_path / "whole", text, launcher=torchrun(2), **settings)
     rendezvous = ["--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{free_port()}", "--local_addr=127.0.0.1"]
     launcher = torchrun(2 // nodes, f"--nnodes={nodes}", "--max-restarts=3", *(rendezvous if nodes > 1 else ()))
     # Each node has a folder and a cache of its own, as machines with no shared disk do.

@@ -5,13 +5,14 @@ import torch
 from models import randomised, tokens
 from scripts import run
 
+from data.errors import UserError
 from data.tokenizer import ByteTokenizer
 from lab import checkpoint
-from lab.cli import UserError
-from lab.extend import METHODS, Extension
-from lab.generate import Sampler, default_extension, generate, stream_text
+from lab.inference.extend import METHODS, Extension
+from lab.inference.generate import Sampler, default_extension, generate, stream_text
 from model import GPT
 from posenc import ENCODINGS, EncodingError
+from sample import sample
 
 
 def greedy(model, prompt, count, extension):
@@ -19,9 +20,8 @@ def greedy(model, prompt, count, extension):
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
-def test_400_tokens_at_block_size_16_and_never_a_padding_id(name):
+def test_400_tokens_at_block_size_16(name):
     model = randomised(name, n_layer=1)
-    model.pad_vocab_to = 64
     drawn = list(generate(model, [1], 400, Sampler(5, 0), torch.Generator().manual_seed(0), default_extension(model)))
     assert len(drawn) == 400 and set(drawn) == set(range(37))
 
@@ -113,13 +113,15 @@ def test_the_script(tmp_path, trained):
     first, second = done.out.split("---\n")
     assert first.startswith("a dog") and len(first) >= 46 and first != second
     assert "last 25 to 32 tokens" in done.err
-    assert run("sample", *arguments, f"--prompt_file={tmp_path / 'prompt.txt'}").out == done.out
-    assert "'Z'" in run("sample", trained, "--prompt=Z", status=2).err
+    texts = sample(trained, num_samples=2, max_new_tokens=40, seed=3, top_p=0.95, prompt_file=tmp_path / "prompt.txt")
+    assert texts == [first.removesuffix("\n"), second.removesuffix("\n")]
+    with pytest.raises(UserError, match="'Z'"):
+        sample(trained, prompt="Z")
 
 
 def test_a_console_without_unicode_and_a_table_that_ends(tmp_path):
     checkpoint.save(checkpoint.pack(randomised("learned", vocab_size=257), ByteTokenizer(), iter=0), tmp_path / "m.pt")
     done = run("sample", tmp_path / "m.pt", "--prompt=漢🙂", env={"PYTHONIOENCODING": "cp1252"})
     assert done.out.startswith("\\u6f22\\U0001f642")
-    refused = run("sample", tmp_path / "m.pt", "--extend=plain", status=2)
-    assert "only 16 positions" in refused.err and not refused.out
+    with pytest.raises(UserError, match="only 16 positions"):
+        sample(tmp_path / "m.pt", extend="plain")

@@ -1,35 +1,42 @@
 import math
-import subprocess
-import sys
-from dataclasses import asdict
+from importlib import import_module
 from typing import get_args
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripts import ROOT, TINY, run
+from scripts import run, tiny
 
 import posenc
-from lab.cli import UserError
-from lab.experiment import plan
-from lab.settings import FIELDS, Settings, convert, folder_name, parse, read_config, resolve
+from data.errors import UserError
+from lab.cli import Parser
+from lab.configs import read_config
+from lab.options import convert
+from lab.settings import FIELDS, Settings, folder_name, read_settings
+from lab.training.experiment import plan
 from model import GPTConfig
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
 
+def parse(argv):
+    parser = Parser("train", None, Settings)
+    parser.add_configs()
+    flags = parser.read(argv)
+    return read_settings(flags.pop("configs"), flags)
+
+
 def test_flags_in_every_spelling():
-    given = parse(["rope", "--dropout=0", "--learning_rate", "1e-3", "--compile=false", "--max-iters", "1e3", "--bias"])
-    s = resolve(given)
+    s = parse(["rope", "--dropout=0", "--learning_rate", "1e-3", "--compile=false", "--max-iters", "1e3", "--bias"])
     assert (s.dropout, s.learning_rate, s.compile, s.max_iters, s.bias) == (0.0, 1e-3, "false", 1000, True)
-    assert parse(["--data=a=b-c", "--compile=False"])["data"] == "a=b-c"
+    assert parse(["--data=a=b-c", "--compile=False"]).data == "a=b-c"
 
 
 def test_later_sources_win_and_presets_are_found_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("import math\n_half = 3\nn_layer = 2 * _half\nn_head = 2\ncompile = False\n")
-    s = resolve(parse(["config/alibi.py", "gpu", "mine.py", "--n_head=1"]))
+    s = parse(["config/alibi.py", "gpu", "mine.py", "--n_head=1"])
     assert (s.posenc, s.n_embd, s.n_layer, s.n_head, s.compile) == ("alibi", 512, 6, 1, "false")
 
 
@@ -45,7 +52,7 @@ def test_later_sources_win_and_presets_are_found_from_any_folder(tmp_path, monke
     ],
 )
 def test_folder_names(argv, name):
-    assert parse(argv)["out_dir"].replace("\\", "/") == f"out/{name}"
+    assert parse(argv).out_dir.replace("\\", "/") == f"out/{name}"
 
 
 @pytest.mark.parametrize(
@@ -100,14 +107,14 @@ def test_bad_config_files(tmp_path, source, words):
 )
 def test_settings_that_cannot_work_are_refused_by_name(text, changes, words):
     with pytest.raises((UserError, posenc.EncodingError), match=words):
-        plan(TINY | {"data": str(text)} | changes, None, torch.device("cpu"))
+        plan(tiny(data=text, **changes), None, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("size", ["rope", "gpu", "gpt2_124m", "recall"])
 def test_every_encoding_has_a_preset_that_combines_with_every_size(size):
     presets = [*posenc.ENCODINGS, "rerope", "p_rope", "rope_partial", "rope_skip"]
     for name in presets:
-        s = resolve(parse([size, name] if size == "rope" else [name, size]))
+        s = parse([size, name] if size == "rope" else [name, size])
         config = GPTConfig(block_size=s.block_size, n_layer=s.n_layer, n_head=s.n_head, n_embd=s.n_embd)
         assert posenc.build(s.posenc, config.shape).spec.startswith(read_config(name)["posenc"].split(":")[0])
 
@@ -117,8 +124,10 @@ def values(name):
     if field.type in (int, float):
         low, high = field.metadata["low"], min(field.metadata["high"], 2**40)
         return st.integers(low, high) if field.type is int else st.floats(low, high)
+    if name == "plugin":
+        return st.nothing()
     if field.type is str:
-        return st.text(min_size=1).filter(lambda text: text not in ("resume", "--"))
+        return st.text(min_size=1).filter(lambda text: text not in ("resume", "--") and text[0] != "~")
     return st.sampled_from(get_args(field.type) or [True, False])
 
 
@@ -126,14 +135,14 @@ def values(name):
 @given(st.fixed_dictionaries({}, optional={name: values(name) for name in FIELDS}), st.booleans())
 def test_any_valid_settings_survive_the_command_line(chosen, dashes):
     argv = [f"--{key.replace('_', '-') if dashes else key}={value}" for key, value in chosen.items()]
-    assert asdict(resolve(parse(argv))).items() >= chosen.items()
+    assert parse(argv).stored().items() >= chosen.items()
 
 
 @SEEDED
 @given(st.sampled_from(list(FIELDS)), st.one_of(st.text(), st.floats().map(str), st.integers(), st.none()))
 def test_any_value_is_read_in_range_or_refused_by_name(name, value):
     try:
-        result = convert(name, value)
+        result = convert(Settings, name, value)
     except UserError as error:
         assert name in str(error)
     else:
@@ -155,20 +164,18 @@ def test_help_lists_every_setting():
 
 
 @pytest.mark.parametrize("script", ["train", "sample", "eval", "ablate", "bench"])
-@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--nonsense=1", 2)])
-def test_help_and_bad_flags_answer_before_any_heavy_import(script, flag, status):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", ROOT / f"{script}.py", flag], capture_output=True, text=True
-    )
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == status and "argparse" in imported and not imported & {"torch", "numpy"}
+@pytest.mark.parametrize(("flag", "status", "words"), [("--help", 0, "--plugin"), ("--nonsense=1", 2, "unknown flag")])
+def test_help_and_bad_flags(script, flag, status, words, capsys):
+    with pytest.raises(SystemExit) as ended:
+        import_module(script).main([flag])
+    assert ended.value.code == status and words in "".join(capsys.readouterr())
 
 
 def test_splitting_a_step_into_more_passes_keeps_the_folder():
-    assert parse(["rope", "--batch_size=4", "--gradient_accumulation_steps=4"])["out_dir"] == parse(["rope"])["out_dir"]
+    assert parse(["rope", "--batch_size=4", "--gradient_accumulation_steps=4"]).out_dir == parse(["rope"]).out_dir
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     given = parse(["--out_dir=~/a", "--init_from=~/b"])
-    assert (given["out_dir"], given["init_from"]) == (f"{tmp_path}/a", f"{tmp_path}/b")
+    assert (given.out_dir, given.init_from) == (f"{tmp_path}/a", f"{tmp_path}/b")

@@ -8,19 +8,24 @@ from html.parser import HTMLParser
 
 import pytest
 from scipy import stats
-from scripts import ROOT, finish, flags, run, snapshot, start, wait_for
+from scripts import ROOT, TINY, finish, flags, printed, run, snapshot, start, wait_for
 from test_tracking import offline_runs
 
-from lab.cli import UserError
+from ablate import ablate
+from data.errors import UserError
 from lab.study.document import plain
-from lab.study.grid import parse
-from lab.study.plan import check
+from lab.study.grid import read_study
+from lab.study.plan import plan_study
 
 NASTY = "=<b>$x$|*`"
 
 
-def arguments(out, text, *more, **settings):
-    return [*flags(out_dir=out, data=text, **settings), "--samples=2", "--extend=plain", "--probes=length", *more]
+def small(out, text, **more):
+    return TINY | {"out_dir": out, "data": text, "samples": 2, "extend": "plain", "probes": "length"} | more
+
+
+def jobs_of(*configs, **settings):
+    return list(plan_study(read_study(configs, settings)).jobs.values())
 
 
 def results(out):
@@ -32,8 +37,8 @@ def study(tmp_path_factory, text):
     folder = tmp_path_factory.mktemp("study")
     arms = {"rope": {"posenc": "rope"}, NASTY: {"posenc": "rope"}, "learned": {"posenc": "learned"}}
     (folder / "mine.py").write_text(f"arms = {arms}\nseed = [0, 1]\nquestion = {NASTY!r}")
-    command = [folder / "mine.py", *arguments(folder / "out", text, "--probes=order,recall,inspect", wandb="offline")]
-    return folder / "out", command, run("ablate", *command)
+    settings = small(folder / "out", text, probes="order,recall,inspect", wandb="offline")
+    return folder / "out", settings, run("ablate", folder / "mine.py", *flags(**settings))
 
 
 def test_the_report_and_its_statistics(study):
@@ -86,16 +91,16 @@ def test_wandb_gets_one_group_with_a_summary(study):
 
 def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
     out = shutil.copytree(study[0], tmp_path / "out", symlinks=True)
-    command = [*map(str, study[1]), f"--out_dir={out}"]
-    jobs = check(parse([*command, "--seed=2,0,1"])).jobs.values()
+    config, settings = study[0].parent / "mine.py", study[1] | {"out_dir": out, "wandb": "disabled"}
+    jobs = jobs_of(config, **settings, seed=[2, 0, 1])
     assert [job.run.seed for job in jobs if not job.finished] == [2, 2] and len(jobs) == 6
     path = next(out.glob("runs/learned-seed=1-*/config.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"code_hash": "older"}))
-    with pytest.raises(UserError, match="learned-seed=1.*made before model.py or posenc.py changed"):
-        check(parse(command))
+    with pytest.raises(UserError, match="learned-seed=1.*made before model.py, posenc.py or a plugin changed"):
+        ablate(config, **settings)
     before = snapshot(out / "runs")
-    kept = run("ablate", *command, "--stale=keep", "--wandb=disabled")
-    assert "learned (stale)" in kept.out and snapshot(out / "runs") == before
+    kept = printed(ablate, config, **settings, stale="keep")
+    assert "learned (stale)" in kept and snapshot(out / "runs") == before
 
 
 @pytest.mark.parametrize(
@@ -113,23 +118,25 @@ def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
 )
 def test_the_whole_grid_is_checked_first(tmp_path, text, flag, words):
     with pytest.raises(UserError, match=words):
-        check(parse(arguments(tmp_path / "out", text, flag)))
+        key, value = flag.removeprefix("--").split("=")
+        ablate(**small(tmp_path / "out", text) | {key: value})
     assert not (tmp_path / "out").exists()
 
 
 def test_grids():
-    default = parse([])
+    default = read_study([], {})
     assert len(default.arms) == 6 and len(default.runs) == 18 and default.folder.name == "study"
-    mine = parse(["--posenc=rope,rope:base=500", "--n_layer=1,2", "--learning_rate=0.01,0.02", "--seed=0"])
+    mine = read_study([], {"posenc": "rope,rope:base=500", "n_layer": [1, 2], "learning_rate": "0.01,0.02", "seed": 0})
     assert mine.arms == ["rope n_layer=1", "rope n_layer=2", "rope:base=500 n_layer=1", "rope:base=500 n_layer=2"]
     assert mine.tunes and mine.folder == default.folder and len({run.folder for run in mine.runs}) == 8
-    assert all(parse([path.stem]).runs for path in (ROOT / "config").glob("study*.py"))
+    presets = [path.stem for path in (ROOT / "config/studies").glob("study*.py")]
+    assert len(presets) > 5 and all(read_study([name], {}).runs for name in presets)
 
 
 @pytest.mark.slow
 def test_killed_and_sharded_studies_equal_an_uninterrupted_one(tmp_path, text):
     def command(name):
-        return arguments(tmp_path / name, text, posenc="rope,t5", seed="0,1", max_iters=120, checkpoint_interval=5)
+        return flags(**small(tmp_path / name, text, posenc="rope,t5", seed="0,1", max_iters=120, checkpoint_interval=5))
 
     run("ablate", *command("whole"))
     for number, pattern, status in ((signal.SIGKILL, "ckpt.pt", -9), (signal.SIGTERM, "eval/study-*.json", 130)):
@@ -154,29 +161,29 @@ def test_killed_and_sharded_studies_equal_an_uninterrupted_one(tmp_path, text):
 
 @pytest.mark.slow
 def test_rates_are_chosen_on_other_text_and_bad_runs_are_shown(tmp_path, text):
-    command = arguments(tmp_path, text, posenc="rope,alibi", seed=0, learning_rate="0.0001,0.02,1e12")
-    blocked = next(r.folder for r in parse(command).runs if r.arm == "alibi" and r.rate == 0.02)
+    settings = small(tmp_path, text, posenc="rope,alibi", seed=0, learning_rate="0.0001,0.02,1e12")
+    blocked = next(r.folder for r in read_study([], settings).runs if r.arm == "alibi" and r.learning_rate == 0.02)
     (blocked / "metrics.jsonl.tmp").mkdir(parents=True)  # this run cannot write its metrics
-    done = run("ablate", *command, status=1)
-    assert "rope, seed 0, rate 1000000000000.0: diverged" in done.out and "alibi, seed 0, rate 0.02: failed" in done.out
+    done = run("ablate", *flags(**settings), status=1)
+    assert "rope, seed 0, learning rate 1000000000000.0: diverged" in done.out
+    assert "alibi, seed 0, learning rate 0.02: failed" in done.out
     assert "alibi: its best learning rate, 0.0001, is at the edge" in done.out and "rope: its best" not in done.out
     assert "one seed, no interval" in done.out
     rows = [row for row in results(tmp_path) if row["arm"] == "rope" and row["probe"] in ("length", "tuning")]
     assert len({row["targets"] for row in rows}) == 2 == len({(row["probe"], row["targets"]) for row in rows})
     (blocked / "metrics.jsonl.tmp").rmdir()
-    again = run("ablate", *command)
-    assert "1 of 6 runs to do" in again.err and "at the edge" not in again.out
+    again = printed(ablate, **settings)
+    assert "1 of 6 runs to do" in again and "at the edge" not in again
 
 
 @pytest.mark.slow
 def test_each_objective_has_its_baseline_at_the_users_own_length(tmp_path, text):
-    command = arguments(tmp_path, text, "--lengths=100", posenc="rope,none", objective="causal,mlm", seed=0)
-    shown = run("ablate", *command).out
+    shown = printed(ablate, **small(tmp_path, text, lengths=100, posenc="rope,none", objective="causal,mlm", seed=0))
     assert "not comparable" not in shown
     assert all(f"Loss at 100, against rope objective={name}: " in shown for name in ("causal", "mlm"))
 
 
 def test_arms_of_other_sizes_and_tokenizers_score_the_same_text(tmp_path, text):
-    jobs = check(parse(arguments(tmp_path, text, "--lengths=64", block_size="16,32"))).jobs.values()
-    assert len({tuple(job.probe_flags) for job in jobs}) == 1 and "--reach=512" in next(iter(jobs)).probe_flags
-    assert {run.given["eval_tokens"] for run in parse(["--tokenizer=bpe,char"]).runs} == {2**23}
+    jobs = jobs_of(**small(tmp_path, text, lengths=64, block_size="16,32"))
+    assert len({job.probing for job in jobs}) == 1 and jobs[0].probing.reach == 512
+    assert {run.settings.eval_tokens for run in read_study([], {"tokenizer": "bpe,char"}).runs} == {2**23}

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 import yaml
-from scripts import ROOT, flags, free_port, load, metrics, run, train
+from scripts import ROOT, flags, free_port, load, metrics, run, train, train_process
 
 
 def records(path):
@@ -43,7 +43,7 @@ def offline_runs(folder):
 
 def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, text):
     out = tmp_path / "run"
-    assert "wandb: offline (WANDB_MODE)" in train(out, text, wandb="auto", stop_at=10).err
+    assert "wandb: offline (WANDB_MODE)" in train(out, text, wandb="auto", stop_at=10)
     # Not logged in, and on a terminal, where wandb would prompt for ever.
     anonymous = {"WANDB_MODE": None, "HOME": str(tmp_path), "NETRC": str(tmp_path / "absent")}
     anonymous["WANDB_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
@@ -64,13 +64,13 @@ def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, tex
 
 def test_a_wandb_failure_does_not_stop_training(tmp_path, text):
     done = train(tmp_path, text, wandb="offline", wandb_project="no/slashes")
-    assert "wandb failed" in done.err and len(metrics(tmp_path, "train_loss")) == 20
+    assert "wandb failed" in done and len(metrics(tmp_path, "train_loss")) == 20
 
 
 @pytest.mark.slow
 def test_a_logged_in_user_goes_online_and_falls_back_when_the_server_is_down(tmp_path, text):
     env = {"WANDB_MODE": None, "WANDB_API_KEY": "a" * 40, "WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"}
-    done = train(tmp_path / "run", text, wandb="auto", env=env | {"HOME": str(tmp_path)})
+    done = train_process(tmp_path / "run", text, wandb="auto", env=env | {"HOME": str(tmp_path)})
     assert "wandb: offline (going online failed" in done.err and offline_runs(tmp_path)[-1][2]
 
 

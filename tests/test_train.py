@@ -1,4 +1,4 @@
-"""train.py in real processes."""
+"""train.py, as a function and as a script."""
 
 import json
 import math
@@ -19,18 +19,20 @@ from scripts import (
     same_weights,
     snapshot,
     start,
+    tiny,
     train,
+    train_process,
     wait_for,
     write_text,
 )
 
+from data.errors import UserError
+from eval import evaluate
 from lab.checkpoint import load_model
-from lab.cli import UserError
 from lab.device import choose_compile, choose_device, out_of_memory
-from lab.resume import look
-from lab.settings import Settings, parse
-from lab.world import World
-from train import Learner
+from lab.settings import Settings
+from lab.training.optimizer import Optimizer
+from lab.training.resume import find_checkpoint
 
 
 def test_the_default_text_from_training_to_a_sample(tmp_path):
@@ -58,23 +60,27 @@ def test_the_default_text_from_training_to_a_sample(tmp_path):
 
 
 def test_a_resume_with_other_intervals_equals_an_uninterrupted_run(tmp_path, text, trained):
-    assert "without --stop_at" in train(tmp_path, text, dropout=0.1, stop_at=10).err
+    assert "without --stop_at" in train(tmp_path, text, dropout=0.1, stop_at=10)
     assert load(tmp_path)["iter"] == 10
     with open(tmp_path / "metrics.jsonl", "a") as file:  # as after a crash
         file.write('{"iter": 11, "train_loss": 9.0}\n{"iter": 12, "train_l')
     moved = shutil.copytree(text, tmp_path / "moved")
-    assert "resuming after update 10" in train(tmp_path, moved, dropout=0.1, eval_interval=3, checkpoint_interval=7).err
+    assert "resuming after update 10" in train(tmp_path, moved, dropout=0.1, eval_interval=3, checkpoint_interval=7)
     assert same_weights(tmp_path, trained) and metrics(tmp_path, "train_loss") == metrics(trained, "train_loss")
 
 
-def test_a_used_folder_is_left_alone_unless_overwritten(tmp_path, text, trained):
+def test_a_used_folder_is_left_alone_unless_overwritten(tmp_path, text, trained, monkeypatch):
     out = shutil.copytree(trained, tmp_path / "run")
     (out / "notes.txt").write_text("mine")
     before = snapshot(out)
-    assert "already finished" in train(out, text, dropout=0.1).err
-    assert "dropout was 0.1, now 0.2" in train(out, text, dropout=0.2, status=2).err
-    assert "n_head" in train(out, text, n_head=3, overwrite=True, status=2).err
-    assert "every restart" in train(out, text, overwrite=True, env={"TORCHELASTIC_MAX_RESTARTS": "3"}, status=2).err
+    assert "already finished" in train(out, text, dropout=0.1)
+    with pytest.raises(UserError, match="dropout was 0.1, now 0.2"):
+        train(out, text, dropout=0.2)
+    with pytest.raises(UserError, match="n_head"):
+        train(out, text, n_head=3, overwrite=True)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="every restart"):
+        patch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+        train(out, text, overwrite=True)
     assert snapshot(out) == before
     train(out, text, overwrite=True, optimizer="adamw", dtype="float16", max_iters=4)
     assert len(metrics(out, "lr")) == 4 and load(out)["scaler"] and (out / "notes.txt").read_text() == "mine"
@@ -83,7 +89,8 @@ def test_a_used_folder_is_left_alone_unless_overwritten(tmp_path, text, trained)
 def test_a_foreign_folder_is_never_overwritten(tmp_path, text):
     torch.save({"model": {}, "iter_num": 5}, tmp_path / "ckpt.pt")
     before = snapshot(tmp_path)
-    assert "another program" in train(tmp_path, text, overwrite=True, status=2).err
+    with pytest.raises(UserError, match="another program"):
+        train(tmp_path, text, overwrite=True)
     assert snapshot(tmp_path) == before
 
 
@@ -92,41 +99,39 @@ def test_another_programs_results_are_refused(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text('{"step": 1}')
     with pytest.raises(UserError, match="belongs to no nanopos run"):
-        look({"out_dir": tmp_path, "overwrite": True})
+        find_checkpoint(tiny(out_dir=tmp_path, overwrite=True))
 
 
 def test_a_finished_run_notices_other_text_and_needs_none(tmp_path, text, trained):
-    given = parse(flags(out_dir=trained, data=write_text(tmp_path / "other", seed=1), dropout=0.1))
     with pytest.raises(UserError, match="the data differ"):
-        look(given)
+        train(trained, write_text(tmp_path / "other", seed=1), dropout=0.1)
     saved = load(trained)
     saved["settings"]["data"] = gone = str(tmp_path / "gone")
     torch.save(saved, tmp_path / "ckpt.pt")
-    assert look(given | {"out_dir": tmp_path, "data": gone})[0]["iter"] == 20
+    assert "already finished" in train(tmp_path, gone, dropout=0.1)
 
 
 def test_a_run_that_failed_before_its_first_update_takes_new_settings(tmp_path, trained):
     shutil.copy(trained / "config.json", tmp_path)
-    assert look({"out_dir": tmp_path, "n_embd": 8}) == (None, None)
+    assert find_checkpoint(tiny(out_dir=tmp_path, n_embd=8)) == (None, None)
     shutil.copy(trained / "metrics.jsonl", tmp_path)
     with pytest.raises(UserError, match="n_embd was 16, now 8"):
-        look({"out_dir": tmp_path, "n_embd": 8})
+        find_checkpoint(tiny(out_dir=tmp_path, n_embd=8))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_one_bad_gradient_under_a_finite_loss(dtype):
-    model, cpu = randomised("t5").train(), torch.device("cpu")
+    model = randomised("t5").train()
     before = [p.clone() for p in model.parameters()]
     model.posenc.table.register_hook(lambda grad: grad * math.nan)
-    learner = Learner(model, Settings(), World(cpu), dtype, compiled=False)
-    learner.scaler = torch.amp.GradScaler("cpu", init_scale=2, enabled=dtype == torch.float16)
-    assert learner.update(0, [(tokens(2, 16), tokens(2, 16, seed=1), None)], 32).isfinite()
+    optimizer = Optimizer(model, Settings(), dtype)
+    optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=2, enabled=dtype == torch.float16)
+    loss = model(tokens(2, 16)).square().mean()
+    optimizer.backward(loss)
+    optimizer.step(loss, 1.0)
+    assert loss.isfinite() and optimizer.is_finite() == (dtype == torch.float16)
     if dtype == torch.float16:  # an overflow: every optimizer skips the step, and the scale falls
-        learner.check(1)
-        assert all(map(torch.equal, before, model.parameters())) and learner.scaler.get_scale() == 1
-    else:
-        with pytest.raises(FloatingPointError):
-            learner.check(1)
+        assert all(map(torch.equal, before, model.parameters())) and optimizer.scaler.get_scale() == 1
 
 
 def test_a_full_disk_and_changed_data_leave_the_checkpoint_whole(tmp_path, text):
@@ -140,8 +145,10 @@ def test_a_full_disk_and_changed_data_leave_the_checkpoint_whole(tmp_path, text)
     full = run("train", *flags(out_dir=out, data=data), preexec_fn=limit_files, status=2)
     assert "cannot write" in full.err and not list(out.glob("*.tmp"))
     (data / "0.txt").write_text("a dog bit my man so well. " * 50)
-    assert "the data differ" in train(out, data, status=2).err
-    assert "has changed since training" in run("eval", out, status=2).err
+    with pytest.raises(UserError, match="the data differ"):
+        train(out, data)
+    with pytest.raises(UserError, match="has changed since training"):
+        evaluate(out)
     assert (out / "ckpt.pt").read_bytes() == before
     shutil.rmtree(data)
     assert load_model(out)[1].decode(load_model(out)[1].encode("a dog")) == "a dog"
@@ -153,7 +160,8 @@ def test_a_signal_saves_and_a_second_run_is_refused(tmp_path, text, number):
     try:
         wait_for(lambda: logged(tmp_path) > 2, process)
         if number == signal.SIGINT:
-            assert f"in use by process {process.pid}" in train(tmp_path, text, max_iters=10**6, status=2).err
+            with pytest.raises(UserError, match=f"in use by process {process.pid}"):
+                train(tmp_path, text, max_iters=10**6)
         wait_for((tmp_path / "ckpt.pt.tmp").exists, process)  # inside a save
     finally:
         process.send_signal(number)
@@ -162,14 +170,15 @@ def test_a_signal_saves_and_a_second_run_is_refused(tmp_path, text, number):
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, text):
-    done = train(tmp_path, text, weight_decay=1e5, checkpoint_interval=1, status=1)
+    done = train_process(tmp_path, text, weight_decay=1e5, checkpoint_interval=1, status=1)
     assert "diverged" in done.err and "Traceback" not in done.err
     assert 0 < load(tmp_path)["iter"] < 20 and all(t.isfinite().all() for t in load(tmp_path)["model"].values())
     assert all(math.isfinite(loss) for _, loss in metrics(tmp_path, "train_loss"))
 
 
 def test_a_mistake_leaves_no_folder(tmp_path):
-    assert "absent.txt" in train(tmp_path / "run", tmp_path / "absent.txt", status=2).err
+    with pytest.raises(UserError, match="absent.txt"):
+        train(tmp_path / "run", tmp_path / "absent.txt")
     assert not (tmp_path / "run").exists()
 
 
@@ -203,7 +212,7 @@ def test_gpu_runs_follow_the_cpu(tmp_path, text, extra):
     shape, extra = {"posenc": "t5", "n_embd": 64}, dict(extra)
     launcher = torchrun(min(2, torch.cuda.device_count())) if extra.pop("torchrun", False) else ()
     train(tmp_path / "cpu", text, **shape)
-    train(tmp_path / "gpu", text, device="cuda", launcher=launcher, **shape, **extra)
+    train_process(tmp_path / "gpu", text, device="cuda", launcher=launcher, **shape, **extra)
     assert dict(metrics(tmp_path / "gpu", "val_loss")) == pytest.approx(
         dict(metrics(tmp_path / "cpu", "val_loss")), abs=0.1
     )

@@ -5,14 +5,15 @@ import torch
 from models import randomised, tokens
 from scripts import metrics, train
 
+from data.errors import UserError
 from data.recall import SYMBOLS
 from data.tokenizer import BPETokenizer, ByteTokenizer
 from lab.checkpoint import pack
-from lab.cli import UserError
-from lab.experiment import plan
-from lab.extend import Extension
-from lab.generate import Sampler, generate
-from lab.scoring import position_ids, score
+from lab.inference.extend import Extension
+from lab.inference.generate import Sampler, generate
+from lab.inference.scoring import position_ids, score
+from lab.settings import Settings
+from lab.training.experiment import plan
 from lab.transfer import inherit, take_weights
 from model import GPT
 
@@ -20,7 +21,7 @@ from model import GPT
 def continued(text, posenc, /, **given):
     old = randomised(posenc, vocab_size=257)
     source = pack(old, ByteTokenizer())
-    new = GPT(plan({"data": str(text), **given}, source, torch.device("cpu")).config).eval()
+    new = GPT(plan(Settings.of(data=str(text), **given), source, torch.device("cpu")).config).eval()
     return old, new, take_weights(new, source)
 
 
@@ -77,13 +78,14 @@ def test_a_model_of_random_positions_is_scored_and_sampled_on_such_ids():
 def test_yarn_after_longer_training_starts_from_the_longer_length(text):
     _, longer, _ = continued(text, "rope", block_size=64)
     assert Extension("yarn").apply(longer, 256).posenc.train_length == 64
-    assert (
-        "train_length=64" in inherit(pack(longer, ByteTokenizer()), {"posenc": "rope:scaling=yarn:factor=4"})["posenc"]
-    )
+    settings = Settings.of(posenc="rope:scaling=yarn:factor=4")
+    assert "train_length=64" in inherit(settings, pack(longer, ByteTokenizer())).posenc
 
 
 def test_a_bpe_model_goes_on_with_the_recall_task():
     tokenizer = BPETokenizer("bpe", [*(bytes([i]) for i in range(256)), b"ab"])
     source = pack(randomised(vocab_size=258), tokenizer)
-    inputs, _, _ = plan({"data": "recall", "batch_size": 64}, source, torch.device("cpu")).loader().batch(0, range(64))
+    inputs, _, _ = (
+        plan(Settings.of(data="recall", batch_size=64), source, torch.device("cpu")).loader().batch(0, range(64))
+    )
     assert set(tokenizer.decode(inputs.flatten())) == set(SYMBOLS)

@@ -1,1 +1,1 @@
-"""Probes of one trained model. `run.py` lists them."""
+"""Probes of one trained model, one to a file. `run.py` lists them."""

@@ -1,33 +1,53 @@
-"""Whether the hidden states hold the absolute position: the probe `decode`."""
+"""The probe `decode`: whether the hidden states hold the absolute position."""
 
 from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from data.loader import examples
+from lab.inference.scoring import position_ids
+from lab.probes.inputs import ProbeInput, Spans, longest
 from lab.probes.rows import Row
-from lab.probes.subject import Draw, Subject, longest
-from lab.scoring import mask_id, position_ids
 
 CLASSES = 128  # positions to tell apart, spread evenly over a longer window
 
 
+def decode(probe: ProbeInput) -> Iterator[Row]:
+    """The mean error in tokens at each layer. It is fitted on the first half of the text, and tested on the second."""
+    size = min(probe.block_size, longest(probe.documents))
+    spans = probe.spans(16 * probe.samples, size, apart=size + 1)
+    half = len(spans) // 2
+    if half < 2:
+        yield Row("decode", "readout", 0, note="the text holds fewer than four windows")
+        return
+    tested = Spans(spans.tokens[half:], spans.documents[half:])
+    slots = torch.linspace(0, size - 1, min(size, CLASSES)).round().long()
+    inputs, _ = spans.examples(probe.model)
+    chance = float((slots - slots.median()).abs().double().mean())  # of always guessing the middle
+    for layer, states in enumerate(hidden_states(probe, torch.from_numpy(inputs), slots)):
+        guesses = slots[read_out(states[:half].double(), states[half:].double())]
+        errors = (guesses - slots).abs().double().numpy()
+        yield tested.row("decode", "readout", layer, list(errors), "tokens")
+        yield Row("decode", "chance", layer, chance, unit="tokens", targets=tested.hash)
+
+
 @torch.no_grad()
-def hidden_states(s: Subject, inputs: Tensor, slots: Tensor) -> list[Tensor]:
+def hidden_states(probe: ProbeInput, inputs: Tensor, slots: Tensor) -> list[Tensor]:
     """(windows, slots, C) for the embeddings, and after each block."""
-    layers: list[list[Tensor]] = [[] for _ in range(len(s.model.blocks) + 1)]
-    hooks = [
-        block.register_forward_pre_hook(lambda _, args, kept=kept: kept.append(args[0][:, slots].cpu()))
-        for block, kept in zip(s.model.blocks, layers)
-    ]
+    model = probe.model
+    layers: list[list[Tensor]] = [[] for _ in range(len(model.blocks) + 1)]
+
+    def keep_input(layer: int, block: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        layers[layer].append(arguments[0][:, slots].cpu())
+
+    hooks = [block.register_forward_pre_hook(partial(keep_input, layer)) for layer, block in enumerate(model.blocks)]
     try:
-        for batch in inputs.split(max(1, s.batch_tokens // inputs.size(1))):
-            last = s.model.hidden(batch.to(s.model.embed.weight.device), position_ids(s.model, batch.size(1)))
-            layers[-1].append(last[:, slots].cpu())
-            if s.progress:
-                s.progress(batch.numel())
+        for batch in inputs.split(max(1, probe.batch_tokens // inputs.size(1))):
+            output = model.hidden(batch.to(model.device), position_ids(model, batch.size(1)))
+            layers[-1].append(output[:, slots].cpu())
+            if probe.progress:
+                probe.progress(batch.numel())
     finally:
         for hook in hooks:
             hook.remove()
@@ -39,28 +59,13 @@ def read_out(fit: Tensor, test: Tensor) -> Tensor:
 
     The guess is the median of the posterior, since that minimises the absolute error.
     """
-    centre, scale = fit.mean((0, 1)), fit.std((0, 1)) + 1e-9
-    fit, test = (fit - centre) / scale, (test - centre) / scale
-    means = fit.mean(0)
+    centre = fit.mean((0, 1))
+    scale = fit.std((0, 1)) + 1e-9
+    fit = (fit - centre) / scale
+    test = (test - centre) / scale
+    means = fit.mean(0)  # (P, C)
     spread = (fit - means).flatten(0, 1)
-    weights = torch.linalg.solve(spread.T @ spread / len(spread) + 1e-3 * torch.eye(fit.size(-1)), means.T)  # (C, P)
+    covariance = spread.T @ spread / len(spread) + 1e-3 * torch.eye(fit.size(-1))
+    weights = torch.linalg.solve(covariance, means.T)  # (C, P)
     posterior = (test @ weights - (means * weights.T).sum(1) / 2).softmax(-1)
     return (posterior.cumsum(-1) < 0.5).sum(-1)
-
-
-def decode(s: Subject) -> Iterator[Row]:
-    """The mean error in tokens at each layer. It is fitted on the first half of the text, and tested on the second."""
-    size = min(s.block_size, longest(s.documents))
-    draw = s.draw(16 * s.samples, size, size + 1)
-    half = len(draw.spans) // 2
-    if half < 2:
-        yield Row("decode", "readout", 0, note="the text holds fewer than four windows")
-        return
-    test = Draw(draw.spans[half:], draw.documents[half:])
-    slots = torch.linspace(0, size - 1, min(size, CLASSES)).round().long()
-    inputs = torch.from_numpy(examples(np.stack(draw.spans), mask_id(s.model))[0])
-    chance = float((slots - slots.median()).abs().double().mean())  # of always guessing the middle
-    for layer, states in enumerate(hidden_states(s, inputs, slots)):
-        guesses = slots[read_out(states[:half].double(), states[half:].double())]
-        yield test.row("decode", "readout", layer, list((guesses - slots).abs().double().numpy()), "tokens")
-        yield Row("decode", "chance", layer, chance, unit="tokens", targets=test.hash)

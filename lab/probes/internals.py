@@ -13,11 +13,13 @@ from posenc import Chunk
 
 def position_table(model: GPT, length: int) -> Tensor | None:
     """(length, channels): what is added to a token at each position, or else what a query of ones is turned into."""
-    encoding, pos = model.posenc, torch.arange(length)[None]
+    encoding = model.posenc
+    pos = torch.arange(length)[None]
     if encoding.overrides("embed"):
         return encoding.embed(torch.zeros(1, length, model.config.n_embd), pos)[0]
     ones = torch.ones(1, model.config.n_head, length, encoding.shape.head_dim)
-    turned = encoding.rotate(ones, ones, pos, 0)[0][0, 0]
+    q, _ = encoding.rotate(ones, ones, pos, 0)
+    turned = q[0, 0]
     return None if bool((turned == turned[0]).all()) else turned
 
 
@@ -29,29 +31,35 @@ def similarity_by_offset(table: Tensor) -> Tensor:
 
 
 def score_by_distance(model: GPT, length: int) -> Tensor:
-    """(H, length): the first layer's logit when every query and key is all ones, less that at distance 0."""
-    encoding, pos = model.posenc, torch.arange(length)[None]
+    """(H, length): the first layer's logit when every query and key is all ones, relative to that at distance 0."""
+    encoding = model.posenc
+    pos = torch.arange(length)[None]
     ones = torch.ones(1, model.config.n_head, length, encoding.shape.head_dim)
     q, k = encoding.rotate(ones, ones, pos, 0)
     state = encoding.state(torch.zeros(1, length, model.config.n_embd), 0)
-    scores = encoding.score(Chunk(q[:, :, -1:], k, pos[:, None, -1:, None], pos[:, None, None], state), 0)[0, :, 0]
+    last_query = Chunk(q[:, :, -1:], k, pos[:, None, -1:, None], pos[:, None, None], state)
+    scores = encoding.score(last_query, 0)[0, :, 0]
     return scores.flip(-1) - scores[:, -1:]
 
 
 def attention_by_distance(model: GPT, inputs: Tensor) -> Tensor:
     """(layers, H, T / 2): the mean weight on the key that far back, for the queries in the windows' second halves."""
-    half, encoding = inputs.size(1) // 2, model.posenc
+    encoding = model.posenc
+    half = inputs.size(1) // 2
     total = torch.zeros(model.config.n_layer, model.config.n_head, half)
 
     def recording(c: Chunk, layer: int) -> Tensor:
-        scores, n = encoding.score(c, layer), c.distance[0, 0]
-        weights = (scores.masked_fill(n < 0, -math.inf) if model.config.causal else scores).softmax(-1).sum(0)
+        scores = encoding.score(c, layer)
+        n = c.distance[0, 0]
+        logits = scores.masked_fill(n < 0, -math.inf) if model.config.causal else scores
+        weights = logits.softmax(-1).sum(0)
         counted = (n >= 0) & (n < half) & (c.q_pos[0, 0] >= inputs.size(1) - half)
         total[layer].index_add_(1, n[counted], weights[:, counted])
         return scores
 
     spy = copy.copy(encoding)
-    spy.general, spy.score = True, recording  # type: ignore[method-assign]
+    spy.general = True  # the fused kernels never show their weights
+    spy.score = recording  # type: ignore[method-assign]
     model.posenc = spy
     try:
         for window in inputs:
@@ -72,14 +80,13 @@ def four_terms(model: GPT, tokens: Tensor) -> Tensor:
 
     They add up to the real logits. Biases are the same for every token, so they count as position.
     """
-    config, block = model.config, model.blocks[0]
+    config = model.config
+    block = model.blocks[0]
     assert isinstance(block, Block) and isinstance(block.attn_norm, (nn.LayerNorm, nn.RMSNorm))
     content = model.embed(tokens)
     position = model.posenc.embed(content[None], torch.arange(len(tokens))[None])[0] - content
-    x = (
-        split_norm(torch.stack((content, position)), config.norm == "layernorm", config.norm_eps)
-        * block.attn_norm.weight
-    )
+    x = split_norm(torch.stack((content, position)), config.norm == "layernorm", config.norm_eps)
+    x = x * block.attn_norm.weight
     if (shift := getattr(block.attn_norm, "bias", None)) is not None:
         x[1] += shift
 

@@ -1,73 +1,90 @@
-"""Whether far context is used at all: the probe `recall`."""
+"""The probe `recall`: whether far context is used at all.
+
+A span ends the window, and is planted x tokens earlier too. Its first quarter is the cue, and is not scored.
+On text the value is the nats gained, against another span in the earlier place. On the recall task it is the accuracy.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import product
 
 import numpy as np
 
 from data.loader import IGNORE, Ids
 from data.recall import SYMBOLS, symbol_ids
-from lab.extend import Extension
+from lab.inference.extend import Extension
+from lab.inference.scoring import Floats
+from lab.probes.inputs import ProbeInput, Spans
 from lab.probes.rows import Row
-from lab.probes.subject import Draw, Subject
-from lab.scoring import Floats
 from posenc import EncodingError
 
 ENOUGH = 0.25  # in nats gained or in accuracy: a model that stays under this has not learnt to copy
 CANNOT = "this model cannot recall even inside its training length, so these rows say nothing about its reach"
 
 
-def recall(s: Subject) -> Iterator[Row]:
-    """A span ends the window, and stood there before, x tokens earlier. Its first quarter is the cue, and not scored.
-
-    On text: the nats gained, against another span in the earlier place. On the recall task: the accuracy.
-    """
-    L = s.block_size
+def recall(probe: ProbeInput) -> Iterator[Row]:
+    L = probe.block_size
     size = min(16, L // 4)
-    distances = [
-        x for x in (L * 2**k // 4 for k in range(20)) if x + size <= max(*s.lengths, L) and x + size <= s.reach
-    ]
-    if not s.model.config.causal or size < 2 or not distances:
-        yield Row(
-            "recall", "plain", 0, note="recall needs a causal model, and a block_size and a text of 8 tokens or more"
-        )
+    longest_window = min(max(*probe.lengths, L), probe.reach)
+    distances = [x for x in (L * 2**k // 4 for k in range(20)) if x + size <= longest_window]
+    if not probe.model.config.causal or size < 2 or not distances:
+        note = "recall needs a causal model, and a block_size and a text of 8 tokens or more"
+        yield Row("recall", "plain", 0, note=note)
         return
-    if s.synthetic:
-        symbols = symbol_ids(s.tokenizer).astype(np.uint32)
-        # Drawn from the end, so that the targets do not depend on the reach.
-        spans = [np.random.default_rng(i).choice(symbols, s.reach + 1)[::-1] for i in range(2 * s.samples)]
-        draw = Draw(spans, list(range(len(spans))))
-    else:
-        draw = s.draw(max(2, s.samples), s.reach, size)
-    texts = np.stack(draw.spans).astype(np.int64)
-
-    def score(planted: Ids, x: int, extension: Extension) -> list[Floats]:
-        window = texts[:, -min(s.reach, max(L, x + size)) - 1 :].copy()
-        window[:, -size - x : -x] = planted
-        targets = window[:, 1:].copy()
-        targets[:, : -(size - max(1, size // 4))] = IGNORE
-        return s.score_extended(list(zip(window[:, :-1], targets)), extension, hits=s.synthetic)
+    spans = random_spans(probe) if probe.synthetic else probe.spans(max(2, probe.samples), probe.reach, apart=size)
+    texts = np.stack(spans.tokens).astype(np.int64)
+    unit = "accuracy" if probe.synthetic else "nats/token"
 
     @cache
-    def measure(x: int, extension: Extension) -> list[Floats]:
-        if extension != Extension() and x + size <= L and extension.apply(s.model, L) is s.model:
-            return measure(x, Extension())  # the method changes nothing at this length
-        values = score(texts[:, -size:], x, extension)
-        if s.synthetic:
-            return values
-        other = np.roll(texts[:, -size:], len(texts) // 2, 0) if len(texts) > 1 else texts[:, :size]
-        return [control - value for control, value in zip(score(other, x, extension), values)]
+    def measure(distance: int, extension: Extension) -> list[Floats]:
+        changes_nothing = distance + size <= L and extension.apply(probe.model, L) is probe.model
+        if changes_nothing and extension != Extension():
+            return measure(distance, Extension())
+        return recall_at(probe, texts, size, distance, extension)
 
-    rows, unit = [], "accuracy" if s.synthetic else "nats/token"
-    for extension, x in product(s.extensions, distances):
-        try:
-            rows.append(draw.row("recall", extension, x, measure(x, extension), unit))
-        except EncodingError as error:
-            rows.append(Row("recall", str(extension), x, note=str(error)))
     inside = [np.concatenate(measure(x, Extension())).mean() for x in distances if x + size <= L]
-    unable = bool(inside) and max(inside) < ENOUGH
-    yield from (replace(row, note=CANNOT) if unable and row.value is not None else row for row in rows)
-    if s.synthetic:
-        yield from (Row("recall", "chance", x, 1 / len(SYMBOLS), unit="accuracy", targets=draw.hash) for x in distances)
+    is_unable = bool(inside) and max(inside) < ENOUGH
+    for extension in probe.extensions:
+        for distance in distances:
+            try:
+                row = spans.row("recall", extension, distance, measure(distance, extension), unit)
+            except EncodingError as error:
+                row = Row("recall", str(extension), distance, note=str(error))
+            yield replace(row, note=CANNOT) if is_unable and row.value is not None else row
+    if probe.synthetic:
+        for distance in distances:
+            yield Row("recall", "chance", distance, 1 / len(SYMBOLS), unit=unit, targets=spans.hash)
+
+
+def random_spans(probe: ProbeInput) -> Spans:
+    symbols = symbol_ids(probe.tokenizer).astype(np.uint32)
+    spans = Spans()
+    for i in range(2 * probe.samples):
+        backwards = np.random.default_rng(i).choice(symbols, probe.reach + 1)  # so the targets ignore the reach
+        spans.add(backwards[::-1], i)
+    return spans
+
+
+def recall_at(probe: ProbeInput, texts: Ids, size: int, distance: int, extension: Extension) -> list[Floats]:
+    """For each of the texts (N, reach + 1), the values of its last `size` tokens but the cue."""
+    endings = texts[:, -size:]
+    repeated = score_planted(probe, texts, endings, distance, extension)
+    if probe.synthetic:
+        return repeated
+    others = np.roll(endings, len(texts) // 2, 0) if len(texts) > 1 else texts[:, :size]
+    controls = score_planted(probe, texts, others, distance, extension)
+    return [control - loss for control, loss in zip(controls, repeated)]
+
+
+def score_planted(probe: ProbeInput, texts: Ids, planted: Ids, distance: int, extension: Extension) -> list[Floats]:
+    size = planted.shape[1]
+    context = min(probe.reach, max(probe.block_size, distance + size))
+    model = extension.apply(probe.model, context)
+    windows = texts[:, -context - 1 :].copy()
+    windows[:, -size - distance : -distance] = planted
+    if extension.name == "crop":
+        windows = windows[:, -probe.block_size - 1 :]
+    n_scored = size - max(1, size // 4)
+    targets = windows[:, 1:].copy()
+    targets[:, :-n_scored] = IGNORE
+    return probe.score(list(zip(windows[:, :-1], targets)), model, accuracy=probe.synthetic)

@@ -10,6 +10,7 @@ from data.tokenizer import Tokenizer
 
 Word = list[int]  # the slots of its tokens
 Sentence = list[Word]
+NO_SPACES = "the text has no spaces, so each token counts as a word"
 SENTENCE_END = re.compile(r"""[.!?。！？]["'”’)\]]*\s*$""")
 
 
@@ -51,8 +52,10 @@ def flat(sentences: Sequence[Sentence]) -> list[Word]:
 
 def moved(count: int, rng: np.random.Generator) -> list[int]:
     """A random order other than the original one, where there is another."""
-    order = rng.permutation(count).tolist()
-    return moved(count, rng) if count > 1 and order == sorted(order) else order
+    while True:
+        order = rng.permutation(count).tolist()
+        if count < 2 or order != sorted(order):
+            return order
 
 
 def shuffle(sentences: list[Sentence], rng: np.random.Generator) -> list[Word]:

@@ -1,15 +1,18 @@
 """The peers' models at a given shape, and one training step that serves them and ours alike."""
 
+import platform
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from data.errors import UserError
 from lab.device import choose_dtype
-from lab.optim import make_optimizers
 from lab.settings import Settings
+from lab.training.optimizer import make_optimizers
 from model import GPTConfig
 
 X_TRANSFORMERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # the wrapper's options, and the decoder's
@@ -22,33 +25,80 @@ X_TRANSFORMERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # the wrap
 }
 
 
-def x_transformer(c: GPTConfig, flash: bool, same_trunk: bool) -> nn.Module:
+def describe_machine(device: torch.device) -> str:
+    try:
+        versions = [f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "x-transformers")]
+    except metadata.PackageNotFoundError:
+        raise UserError("bench.py needs its peers: pip install transformers x-transformers") from None
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})"
+    return ", ".join([hardware, f"{torch.get_num_threads()} threads", *versions])
+
+
+def x_transformer(config: GPTConfig, flash: bool, same_trunk: bool) -> nn.Module:
     """With our trunk's QK-norm and squared ReLU, or with the library's own, which does less."""
     from x_transformers import Decoder, TransformerWrapper
 
-    outer, inner = X_TRANSFORMERS[c.posenc]
-    size = {"dim": c.n_embd, "depth": c.n_layer, "heads": c.n_head, "attn_dim_head": c.n_embd // c.n_head}
-    trunk = {"attn_qk_norm": same_trunk, "ff_relu_squared": same_trunk, "ff_no_bias": True}
-    decoder = Decoder(**size, **trunk, **inner, attn_flash=flash, rotary_emb_dim=c.n_embd // c.n_head, verbose=False)
-    return TransformerWrapper(num_tokens=c.vocab_size, max_seq_len=c.block_size, attn_layers=decoder, **outer)
-
-
-def hf_gpt2(c: GPTConfig) -> Any:
-    """transformers' GPT-2 with fused attention, no dropout, and nanoGPT's GELU, which is also its quickest."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    size = {"n_positions": c.block_size, "n_embd": c.n_embd, "n_layer": c.n_layer, "n_head": c.n_head}
-    plain = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": None, "eos_token_id": None}
-    return GPT2LMHeadModel(
-        GPT2Config(vocab_size=c.vocab_size, **size, **plain, activation_function="gelu", attn_implementation="sdpa")
+    wrapper_options, decoder_options = X_TRANSFORMERS[config.posenc]
+    decoder = Decoder(
+        dim=config.n_embd,
+        depth=config.n_layer,
+        heads=config.n_head,
+        attn_dim_head=config.shape.head_dim,
+        rotary_emb_dim=config.shape.head_dim,
+        attn_flash=flash,
+        attn_qk_norm=same_trunk,
+        ff_relu_squared=same_trunk,
+        ff_no_bias=True,
+        verbose=False,
+        **decoder_options,
+    )
+    return TransformerWrapper(
+        num_tokens=config.vocab_size, max_seq_len=config.block_size, attn_layers=decoder, **wrapper_options
     )
 
 
-def our_optimizers(peer: nn.Module, s: Settings) -> list[torch.optim.Optimizer]:
-    named = dict(peer.named_parameters())
-    inside = [name for name, p in named.items() if ".layers." in name and p.ndim == 2]
-    rest = [p for name, p in named.items() if name not in inside]
-    return make_optimizers(s, [named[name] for name in inside], [(rest, s.head_lr_scale)])
+def hf_gpt2(config: GPTConfig) -> Any:
+    """transformers' GPT-2 with fused attention, no dropout, and nanoGPT's GELU, which is also its quickest."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    theirs = GPT2Config(
+        vocab_size=config.vocab_size,
+        n_positions=config.block_size,
+        n_embd=config.n_embd,
+        n_layer=config.n_layer,
+        n_head=config.n_head,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        bos_token_id=None,
+        eos_token_id=None,
+        activation_function="gelu",
+        attn_implementation="sdpa",
+    )
+    return GPT2LMHeadModel(theirs)
+
+
+def hf_llama(config: GPTConfig) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    theirs = LlamaConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.n_embd,
+        num_hidden_layers=config.n_layer,
+        num_attention_heads=config.n_head,
+        intermediate_size=config.mlp_width * 2 // 3,  # three matrices with as many weights as our two
+    )
+    return LlamaForCausalLM(theirs)
+
+
+def our_optimizers(peer: nn.Module, settings: Settings) -> list[torch.optim.Optimizer]:
+    matrices, others = [], []
+    for name, parameter in peer.named_parameters():
+        if ".layers." in name and parameter.ndim == 2:
+            matrices.append(parameter)
+        else:
+            others.append(parameter)
+    return make_optimizers(settings, matrices, [(others, settings.head_lr_scale)])
 
 
 def training_step(

@@ -1,16 +1,19 @@
 """Timing things against each other on a noisy machine."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 
 from lab.device import synchronize
 
-Name = TypeVar("Name", bound=Hashable)
-Result = tuple[str, str, str]  # what was measured, the ratio with its spread, and the figures behind it
+
+class Result(NamedTuple):
+    measure: str
+    ratio: str  # with its spread
+    figures: str  # behind it
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -22,12 +25,15 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def interleave(
-    contenders: Mapping[Name, Callable[[], object]], rounds: int, device: torch.device, warm_up: int = 2
-) -> dict[Name, list[float]]:
+    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device, warm_up: int = 2
+) -> dict[str, list[float]]:
     """Each round times everything once, in alternating order, so that a slow spell hits all alike."""
-    times: dict[Name, list[float]] = {name: [] for name in contenders}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(warm_up + rounds):
-        for name in list(contenders)[:: 1 if turn % 2 else -1]:
+        order = list(contenders)
+        if turn % 2 == 0:
+            order.reverse()
+        for name in order:
             times[name].append(seconds(contenders[name], device))
     return {name: values[warm_up:] for name, values in times.items()}
 

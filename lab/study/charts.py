@@ -1,88 +1,78 @@
 """A study's figures. Lines are means over seeds, and bands run from the lowest seed to the highest."""
 
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from statistics import mean
 
-from lab import figures
-from lab.figures import Curve
-from lab.study.results import Arm, Key
+from lab.probes import plots
+from lab.study.document import Picture
+from lab.study.results import Arm, band
+from lab.study.tables import Measure
 
-Picture = tuple[Path, str]  # with its caption
-# The variant that each probe's figure shows, and how to read it.
+SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # and otherwise plain
 CAPTIONS = {
-    "length": ("plain", "The same targets at every length, with no extension method. Lower is better."),
-    "recall": (
-        "plain",
-        "A span returns after this distance. Only a score above zero or chance shows that it was used.",
-    ),
-    "order": (
-        "shuffle",
-        "The far context is shuffled by word. Zero means that its order does not matter to the model.",
-    ),
-    "pairs": ("exchange", "How often the real sentence is the likelier one."),
-    "position": ("plain", "Each point is the mean over the stretch that ends there, so each has other targets."),
-    "chunked": (
-        "plain",
-        "The figure that papers report. Longer windows gain just by having fewer tokens with little context.",
-    ),
-    "decode": ("readout", "Mean error in tokens, on held-out windows. Layer 0 is the embeddings."),
+    "length": "The same targets at every length, with no extension method. Lower is better.",
+    "recall": "A span returns after this distance. Only a score above zero or chance shows that it was used.",
+    "order": "The far context is shuffled by word. Zero means that its order does not matter to the model.",
+    "pairs": "How often the real sentence is the likelier one.",
+    "position": "Each point is the mean over the stretch that ends there, so each has other targets.",
+    "chunked": "The figure that papers report. Longer windows gain just by having fewer tokens with little context.",
+    "decode": "Mean error in tokens, on held-out windows. Layer 0 is the embeddings.",
 }
 
 
-def one_block_size(arms: list[Arm]) -> int | None:
-    sizes = {arm.settings.block_size for arm in arms}
-    return sizes.pop() if len(sizes) == 1 else None
+def unit_of(arm: Arm, probe: str) -> str:
+    return arm.select(probe).dropna(subset="value")["unit"].iloc[0]
 
 
 def probe_pictures(arms: list[Arm], folder: Path) -> dict[str, Picture]:
     pictures = {}
-    for probe, (variant, caption) in CAPTIONS.items():
-        curves = [curve for arm in arms if (curve := arm.curve(probe, variant)).points]
-        if curves:
-            curves += [curve for arm in arms if (curve := arm.curve(probe, "chance", "chance")).points][:1]
-            unit = next(row.unit for arm in arms for key in arm.keys(probe) if (row := arm.row(key)) and row.n)
-            pictures[probe] = (
-                figures.probe_figure(probe, curves, unit, one_block_size(arms), folder / f"{probe}.png"),
-                caption,
-            )
+    block_sizes = {arm.settings.block_size for arm in arms}
+    shared_block_size = block_sizes.pop() if len(block_sizes) == 1 else None
+    for probe, caption in CAPTIONS.items():
+        variant = SHOWN_VARIANT.get(probe, "plain")
+        drawn = [arm for arm in arms if arm.curve(probe, variant).points]
+        if not drawn:
+            continue
+        curves = [arm.curve(probe, variant) for arm in drawn]
+        chance = drawn[0].curve(probe, "chance")
+        if chance.points:
+            curves.append(replace(chance, label="chance"))
+        pictures[probe] = Picture(folder / f"{probe}.png", caption)
+        plots.probe_figure(probe, curves, unit_of(drawn[0], probe), shared_block_size, pictures[probe].path)
     return pictures
 
 
 def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Picture]:
     for metric, title in (("train_loss", "Training loss"), ("val_loss", "Validation loss")):
-        curves = []
-        for arm in arms:
-            by_step = defaultdict(list)
-            for record in (record for outcome in arm.seeds.values() for record in outcome.metrics if metric in record):
-                by_step[record["iter"]].append(record[metric])
-            curves.append(Curve(arm.name, arm.style, [(i, mean(v), min(v), max(v)) for i, v in by_step.items()]))
-        figure, [[axes]] = figures.new_figure()
-        figures.draw(axes, curves, log_x=False, markers=metric == "val_loss")
-        axes.set(title=title, xlabel="updates", ylabel="nats/token")
-        yield figures.save(figure, folder / f"{metric}.png"), ""
+        curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in arms if arm.finished]
+        path = folder / f"{metric}.png"
+        with plots.figure(path) as (_, [[axes]]):
+            plots.draw(axes, curves, log_x=False, markers=metric == "val_loss")
+            axes.set(title=title, xlabel="updates", ylabel="nats/token")
+        yield Picture(path)
 
 
-def seeds_picture(arms: list[Arm], title: str, key: Callable[[Arm], Key], path: Path) -> Picture:
-    figure, [[axes]] = figures.new_figure(size=(6, 1.2 + 0.36 * len(arms)))
-    for y, arm in enumerate(arms):
-        if values := list(arm.points(key(arm)).values()):
-            axes.plot(values, [y] * len(values), "o", color=figures.colour(arm.style), alpha=0.75)
-            axes.plot(mean(values), y, "|", color="black", markersize=16)
-    axes.set_yticks(range(len(arms)), [textwrap.fill(arm.name, 26) for arm in arms])
-    axes.set(title=f"{title[0].upper()}{title[1:]}, by seed", ylim=(len(arms) - 0.5, -0.5))
-    axes.grid(axis="x", alpha=0.25)
-    return figures.save(figure, path), "A dot is a seed, and the bar is the mean."
+def seeds_picture(arms: list[Arm], title: str, key: Measure, path: Path) -> Picture:
+    with plots.figure(path, size=(6, 1.2 + 0.36 * len(arms))) as (_, [[axes]]):
+        for y, arm in enumerate(arms):
+            values = arm.by_seed(key(arm))
+            axes.plot(values, [y] * len(values), "o", color=plots.colour(arm.style), alpha=0.75)
+            axes.plot(values.mean(), y, "|", color="black", markersize=16)
+        axes.set_yticks(range(len(arms)), [textwrap.fill(arm.name, 26) for arm in arms])
+        axes.set(title=f"{title.capitalize()}, by seed", ylim=(len(arms) - 0.5, -0.5))
+        axes.grid(axis="x", alpha=0.25)
+    return Picture(path, "A dot is a seed, and the bar is the mean.")
 
 
 def variant_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Picture]:
     """For each arm, all the variants of a probe. Colour here stands for the variant."""
-    variants = list(dict.fromkeys(key[1] for arm in arms for key in arm.keys(probe)))
+    variants = list(dict.fromkeys(variant for arm in arms for variant in arm.select(probe)["variant"]))
     for arm in arms:
-        curves = [curve for i, name in enumerate(variants) if (curve := arm.curve(probe, name, name, i)).points]
-        if len([curve for curve in curves if curve.label != "chance"]) > 1:
-            unit = next(row.unit for key in arm.keys(probe) if (row := arm.row(key)) and row.n)
+        curves = [replace(arm.curve(probe, variant), label=variant, style=i) for i, variant in enumerate(variants)]
+        curves = [curve for curve in curves if curve.points]
+        if sum(curve.label != "chance" for curve in curves) > 1:
             path = folder / f"{probe}-arm{arm.style}.png"
-            yield figures.probe_figure(probe, curves, unit, arm.settings.block_size, path, arm.name), ""
+            plots.probe_figure(probe, curves, unit_of(arm, probe), arm.settings.block_size, path, arm.name)
+            yield Picture(path)

@@ -1,46 +1,70 @@
 """A study as the user states it: settings, some with lists of values, crossed into arms and runs."""
 
-import argparse
 import hashlib
 import itertools
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from lab.cli import UserError, command, nearest, number
-from lab.probes.options import PROBES, add_probe_flags
-from lab.settings import EXPERIMENT, FIELDS, convert, folder_name, read_config, resolve, settings_parser
+from data.errors import UserError
+from lab.cli import command
+from lab.configs import read_config
+from lab.options import as_list, checked, convert, declared, is_list, nearest, option
+from lab.probes.options import PROBES, Probe, ProbeOptions
+from lab.settings import EXPERIMENT, FIELDS, Settings, folder_name
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
-STUDY_KEYS = ("probes", "lengths", "extend", "samples", "baseline", "question")
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
+Grid = dict[str, list[Any]]  # the values of each setting
+
+
+@dataclass(frozen=True)
+class StudyOptions(ProbeOptions):
+    baseline: str = option("", "the arm that the others are compared with (default: the first)")
+    question: str = option("", "the report's title")
+    jobs: int = option(0, "runs side by side (default: one for each GPU, or else each core)", low=1)
+    shard: str = option("", "i/n does every n-th run from the i-th, counting from 0, and makes no report")
+    stale: Literal["refuse", "keep", "redo"] = option("refuse", "runs made before the code or the text changed")
+    dry_run: bool = option(False, "check the grid and print the plan", switch=True)
+
+    @property
+    def own_runs(self) -> slice:
+        match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "0/1")
+        if not match or int(match[1]) >= int(match[2]):
+            raise UserError(f"shard takes i/n with i from 0 to n - 1, not {self.shard!r}.")
+        return slice(int(match[1]), None, int(match[2]))
 
 
 @dataclass
 class Run:
     arm: str
-    given: dict[str, Any]  # one value for each setting
-    folder: Path
+    settings: Settings
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.out_dir)
 
     @property
     def seed(self) -> int:
-        return self.given["seed"]
+        return self.settings.seed
 
     @property
-    def rate(self) -> float | None:
-        return self.given.get("learning_rate")
+    def learning_rate(self) -> float:
+        return self.settings.learning_rate
 
 
 @dataclass
 class Study:
     folder: Path
     runs: list[Run]
-    options: argparse.Namespace  # the flags that are not training settings
-    command: str
+    options: StudyOptions
+    command: str  # that makes it again
 
-    @property
+    @cached_property
     def arms(self) -> list[str]:
         return list(dict.fromkeys(run.arm for run in self.runs))
 
@@ -49,103 +73,127 @@ class Study:
         return self.options.baseline or self.arms[0]
 
     @property
-    def probes(self) -> list[str]:
+    def probes(self) -> list[Probe]:
         return list(dict.fromkeys(["length", *(self.options.probes or PROBES)]))
 
     @property
+    def plugins(self) -> list[str]:
+        return list(dict.fromkeys(file for run in self.runs for file in run.settings.plugin))
+
+    @cached_property
     def tunes(self) -> bool:
-        return any(len({run.rate for run in self.runs if run.arm == arm}) > 1 for arm in self.arms)
+        """Whether any arm has several learning rates."""
+        return len({(run.arm, run.learning_rate) for run in self.runs}) > len(self.arms)
 
 
-def shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise argparse.ArgumentTypeError(f"takes i/n with i from 0 to n - 1, not {text!r}")
-    return int(match[1]), int(match[2])
-
-
-def axis(key: str, value: object) -> list[Any]:
-    """The checked values of a setting, from a file's list, a flag's commas or a single value."""
-    if isinstance(value, str) and key in EXPERIMENT and not (key == "data" and Path(value).exists()):
-        value = [part.strip() for part in value.split(",")]
-    values = [convert(key, v) for v in (value if isinstance(value, (list, tuple, range)) else [value])]
-    if not values or (len(values) > 1 and key not in EXPERIMENT):
-        raise UserError(f"{key} takes {'one value: it does not define an experiment' if values else 'a value'}.")
-    return list(dict.fromkeys(values))
-
-
-def run_folder(study: Path, given: dict[str, Any], axes: list[str]) -> Path:
-    """Found by a hash of the experiment, so that a run is reused however the grid around it changes."""
-    usual = resolve({"optimizer": given.get("optimizer", "muon")})
-    inherits = given.get("init_from", "scratch") != "scratch"
-    own = {
-        k: v
-        for k, v in given.items()
-        if k in EXPERIMENT and (inherits or v != getattr(usual, k) or k == "optimizer" and v != "muon")
-    }
-    key = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
-    name = folder_name([given["posenc"]], {k: given[k] for k in (*axes, "seed") if k != "posenc"})
-    return next(iter(sorted((study / "runs").glob(f"*-{key}"))), study / "runs" / f"{name}-{key}")
-
-
-def cross(settings: dict[str, list[Any]], named: dict[str, dict[str, list[Any]]], folder: Path) -> list[Run]:
-    runs: list[Run] = []
-    folders: dict[str, Path] = {}  # arms that differ only in name share their runs
-    for name, own in named.items():
-        grid = settings | own
-        axes = sorted((key for key, values in grid.items() if len(values) > 1), key=lambda key: key != "posenc")
-        for values in itertools.product(*grid.values()):
-            given = dict(zip(grid, values))
-            words = [given[k] if k == "posenc" else f"{k}={given[k]}" for k in axes if k not in REPEATS]
-            path = run_folder(folder, given, axes)
-            arm = " ".join([name] * bool(name) + words) or given["posenc"]
-            runs.append(Run(arm, given, folders.setdefault(path.name[-8:], path)))
-    return runs
-
-
-def parse(argv: list[str], description: str | None = None) -> Study:
-    parser = settings_parser("ablate", description)
-    add_probe_flags(parser)
-    add = parser.add_argument
-    add("--baseline", help="the arm that the others are compared with (default: the first)")
-    add("--question", help="the report's title")
-    add("--jobs", type=number(int, 1), help="runs side by side (default: one for each GPU, or else each core)")
-    add("--shard", type=shard, metavar="i/n", help="do every n-th run from the i-th, counting from 0, and no report")
-    add("--stale", choices=("keep", "redo"), help="what to do with runs made before the code or the text changed")
-    add("--dry_run", action="store_true", help="check the grid and print the plan")
-    options = parser.read(argv)
-
-    stated: dict[str, Any] = {"posenc": CORE, "seed": [0, 1, 2]}
-    for name in options.configs or ["study"]:
+def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> Study:
+    """The door: from config files and unchecked flags to a study."""
+    flags = {key: value for key, value in flags.items() if value is not None}
+    stated: dict[str, Any] = {}
+    for name in configs or ["study"]:
         stated |= read_config(name)
-    for key in STUDY_KEYS:  # a file's value goes through the flag's own check
-        value = stated.pop(key, None)
-        if value is not None and getattr(options, key) is None:
-            text = ",".join(map(str, value)) if isinstance(value, (list, tuple)) else value
-            setattr(options, key, getattr(parser.read([f"--{key}={text}"]), key))
-    arms = stated.pop("arms", {"": {}})
-    if not (isinstance(arms, dict) and arms and all(isinstance(own, dict) for own in arms.values())):
-        raise UserError('arms maps each name to its own settings, as in arms = {"wide": {"n_embd": 256}}.')
-    flags = {key: axis(key, value) for key in FIELDS if (value := getattr(options, key)) is not None}
-    if "" not in arms and stated["posenc"] is CORE:
-        del stated["posenc"]
-    settings = {"posenc": [CORE[0]]} | {key: axis(key, value) for key, value in stated.items()} | flags
-    if any(len(settings.get(key, [])) > 1 for key in ("tokenizer", "vocab_size")) and "eval_tokens" not in flags:
-        settings["eval_tokens"] = [2**23]  # bits per byte compare only on the same text, so validate on all of it
-    named = {str(name): {key: axis(key, value) for key, value in own.items()} | flags for name, own in arms.items()}
-    if any(
-        values != [FIELDS[key].default] for key in ("stop_at", "overwrite") for values in [settings.get(key)] if values
-    ):
-        raise UserError("a study takes neither stop_at nor overwrite. Interrupt it at will, or choose another out_dir.")
 
-    # Lists stay out of the name, so that a new seed or arm finds the runs that are there.
-    scalars = {k: v[0] for k, v in flags.items() if len(v) == 1 and k not in ("posenc", *REPEATS)}
-    stems = [Path(name).stem for name in options.configs or ["study"]]
-    stems = stems if stems[0].startswith("study") else ["study", *stems]
-    folder = Path(settings.pop("out_dir", [""])[0] or Path("out", folder_name(stems, scalars)))
-    runs = cross(settings, named, folder)
-    study = Study(folder, runs, options, command("ablate", *argv))
+    own_keys = declared(StudyOptions)
+    options = StudyOptions(**checked(StudyOptions, {k: v for k, v in (stated | flags).items() if k in own_keys}))
+    arms = read_arms((stated | flags).get("arms"))
+    from_files = read_grid({key: value for key, value in stated.items() if key not in (*own_keys, "arms")})
+    from_flags = read_grid({key: value for key, value in flags.items() if key not in (*own_keys, "arms")})
+    from_flags = {key: from_flags[key] for key in FIELDS if key in from_flags}  # so their order never renames an arm
+
+    shared: Grid = {"posenc": CORE if "" in arms else CORE[:1], "seed": [0, 1, 2]}
+    shared |= from_files | from_flags
+    if any(shared.get("stop_at", ())) or any(shared.get("overwrite", ())):
+        raise UserError("a study takes neither stop_at nor overwrite. Interrupt it at will, or choose another out_dir.")
+    tokens_differ = any(len(shared.get(key, ())) > 1 for key in ("tokenizer", "vocab_size"))
+    if tokens_differ and "eval_tokens" not in from_flags:
+        shared["eval_tokens"] = [2**23]  # bits per byte compare only on the same text, so validate on all of it
+
+    [out_dir] = shared.pop("out_dir", [""])
+    folder = Path(out_dir) if out_dir else default_folder(configs, from_flags)
+    runs = cross({name: shared | own | from_flags for name, own in arms.items()}, folder)
+    study = Study(folder, runs, options, as_command(configs, flags))
     if study.baseline not in study.arms:
         hint = nearest(study.baseline, study.arms)
         raise UserError(f"the baseline {study.baseline} is no arm.{hint} The arms are: {', '.join(study.arms)}")
     return study
+
+
+def read_arms(arms: object) -> dict[str, Grid]:
+    """With none named, there is one whose name is empty."""
+    if arms is None:
+        return {"": {}}
+    if not (isinstance(arms, dict) and arms and all(isinstance(own, dict) for own in arms.values())):
+        raise UserError('arms maps each name to its own settings, as in arms = {"wide": {"n_embd": 256}}.')
+    return {str(name): read_grid(own) for name, own in arms.items()}
+
+
+def read_grid(values: Mapping[str, object]) -> Grid:
+    return {key: read_axis(key, value) for key, value in values.items()}
+
+
+def read_axis(key: str, value: object) -> list[Any]:
+    """The checked values of a setting, from a list, a flag's commas or a single value."""
+    if key in FIELDS and is_list(FIELDS[key]):
+        return [convert(Settings, key, value)]
+    if isinstance(value, str) and key in EXPERIMENT and not (key == "data" and Path(value).exists()):
+        value = [part.strip() for part in value.split(",")]
+    values = [convert(Settings, key, one) for one in as_list(value)]
+    if not values:
+        raise UserError(f"{key} takes a value.")
+    if len(values) > 1 and key not in EXPERIMENT:
+        raise UserError(f"{key} takes one value: it does not define an experiment.")
+    return list(dict.fromkeys(values))
+
+
+def default_folder(configs: Sequence[str | Path], flags: Grid) -> Path:
+    """Lists stay out of the name, so that a new seed or arm finds the runs that are there."""
+    scalars = {key: values[0] for key, values in flags.items() if len(values) == 1 and key not in ("posenc", *REPEATS)}
+    stems = [Path(name).stem for name in configs]
+    if not stems or not stems[0].startswith("study"):
+        stems.insert(0, "study")
+    return Path("out", folder_name(stems, scalars))
+
+
+def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
+    """A run is found by a hash of its experiment, so it is reused however the grid around it changes."""
+    folders = {path.name[-8:]: path for path in sorted(study_folder.glob("runs/*"), reverse=True)}
+    runs = []
+    for name, grid in grids.items():
+        axes = [key for key, values in grid.items() if len(values) > 1]  # posenc is first
+        for values in itertools.product(*grid.values()):
+            chosen = dict(zip(grid, values))
+            settings = Settings.of(**chosen)
+            key = experiment_hash(settings)
+            varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
+            new_folder = study_folder / "runs" / f"{folder_name([settings.posenc], varied)}-{key}"
+            folder = folders.setdefault(key, new_folder)  # arms that differ only in name share their runs
+            runs.append(Run(arm_name(name, axes, settings), replace(settings, out_dir=str(folder))))
+    return runs
+
+
+def arm_name(name: str, axes: list[str], settings: Settings) -> str:
+    words = [name] if name else []
+    for axis in axes:
+        if axis == "posenc":
+            words.append(settings.posenc)
+        elif axis not in REPEATS:
+            words.append(f"{axis}={getattr(settings, axis)}")
+    return " ".join(words) or settings.posenc
+
+
+def experiment_hash(settings: Settings) -> str:
+    """Of the settings that differ from their defaults, so that a setting which is added later renames no run."""
+    usual = replace(Settings.of(optimizer=settings.optimizer), optimizer=Settings.optimizer)
+    own = {key: getattr(settings, key) for key in settings.explicit if key in EXPERIMENT}
+    if not settings.inherits:  # under init_from, a default's value is an override too
+        own = {key: value for key, value in own.items() if value != getattr(usual, key)}
+    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def as_command(configs: Sequence[str | Path], flags: Mapping[str, object]) -> str:
+    """For the reader of the report."""
+    if "arms" in flags:  # which no flag can give
+        arguments = [repr(str(name)) for name in configs] + [f"{key}={value!r}" for key, value in flags.items()]
+        return f"ablate({', '.join(arguments)})"
+    words = [f"--{key}={','.join(map(str, as_list(value)))}" for key, value in flags.items() if key != "dry_run"]
+    return command("ablate", *configs, *words)

@@ -1,45 +1,71 @@
 """A study's results, arm by arm and seed by seed, and the comparisons between arms."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from itertools import takewhile
-from statistics import mean
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
-from lab import folder
-from lab.figures import Curve
+import pandas as pd
+
+from lab.probes.plots import Curve, Point
 from lab.probes.recall import ENOUGH
-from lab.probes.rows import Row, read_results, to_csv
+from lab.probes.rows import Key, Row
+from lab.probes.stats import Interval, mean_interval
+from lab.probes.store import read_results, to_csv
 from lab.settings import Settings
-from lab.stats import Interval, mean_interval
 from lab.study.grid import Run, Study
 from lab.study.plan import Job, Plan
+from lab.training.folder import read_metrics
 
 TOLERANCE = 0.05  # nats: a length holds while its loss stays within this of that at the training length
-Key = tuple[str, str, int]  # probe, variant, x
 
 
 @dataclass
 class Outcome:
     run: Run
     job: Job
-    rows: dict[Key, Row]  # empty where there is a problem
+    rows: list[Row]  # none where there is a problem
     metrics: list[dict[str, Any]]
-    problem: str
+    problem: str = ""
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for flag in (self.problem, self.job.stale) if flag]
 
 
 def read_outcome(run: Run, job: Job) -> Outcome:
-    metrics, problem = folder.read_metrics(run.folder), job.failure or ("" if job.finished else "not finished")
-    rows = [] if problem else read_results(job.rows_file)[0]
-    if rows:
-        last, uniform = metrics[-1], math.log(job.experiment.config.vocab_size)
-        corpus, limit = job.experiment.corpus, job.experiment.settings.eval_tokens
-        targets = "all" if len(corpus.val) - 1 <= limit else f"{corpus.fingerprint[:12]}-{limit}"
-        for variant, unit in (("loss", "nats/token"), ("bpb", "bits/byte")):
-            rows.append(Row("validation", variant, 0, last[f"val_{variant}"], unit=unit, targets=targets))
-        if last["val_loss"] > uniform + 1:
-            problem, rows = f"diverged: its loss of {last['val_loss']:.3g} is far above a uniform guess's", []
-    return Outcome(run, job, {row.key: row for row in rows}, metrics, problem)
+    metrics = read_metrics(run.folder)
+    if job.failure or not job.finished:
+        return Outcome(run, job, [], metrics, job.failure or "not finished")
+    final = metrics[-1]
+    if final["val_loss"] > math.log(job.experiment.config.vocab_size) + 1:
+        problem = f"diverged: its loss of {final['val_loss']:.3g} is far above a uniform guess's"
+        return Outcome(run, job, [], metrics, problem)
+
+    corpus = job.experiment.corpus
+    limit = job.experiment.settings.eval_tokens
+    targets = "all" if len(corpus.val) - 1 <= limit else f"{corpus.fingerprint[:12]}-{limit}"
+    rows, _ = read_results(job.rows_file)
+    rows.append(Row("validation", "loss", 0, final["val_loss"], targets=targets))
+    rows.append(Row("validation", "bpb", 0, final["val_bpb"], unit="bits/byte", targets=targets))
+    return Outcome(run, job, rows, metrics)
+
+
+def as_frame(outcomes: list[Outcome]) -> pd.DataFrame:
+    """Their rows, each with its run's seed and learning rate. A missing value is NaN."""
+    records = [
+        {"seed": outcome.run.seed, "learning_rate": outcome.run.learning_rate, **asdict(row)}
+        for outcome in outcomes
+        for row in outcome.rows
+    ]
+    columns = ["seed", "learning_rate", *(item.name for item in fields(Row))]
+    return pd.DataFrame(records, columns=columns).astype({"value": float})
+
+
+def band(frame: pd.DataFrame, x: str, y: str) -> list[Point]:
+    """At each x, the mean over seeds, in a band from the lowest seed to the highest."""
+    summary = frame.dropna(subset=y).groupby(x)[y].agg(["mean", "min", "max"])
+    return [Point(*values) for values in summary.itertuples()]
 
 
 @dataclass
@@ -47,83 +73,100 @@ class Arm:
     name: str
     style: int
     outcomes: list[Outcome]  # at every learning rate
-    tuning: dict[float, float | None] = field(default_factory=dict)  # rate -> loss, None where a seed failed
-    rate: float | None = None
 
-    def __post_init__(self) -> None:
-        rates = sorted({outcome.run.rate or 0.0 for outcome in self.outcomes})
-        self.rate = self.outcomes[0].run.rate
-        if len(rates) > 1:
-            for rate in rates:
-                mine = [outcome for outcome in self.outcomes if outcome.run.rate == rate]
-                losses = [r.value for o in mine for r in o.rows.values() if r.probe == "tuning" and r.value is not None]
-                self.tuning[rate] = mean(losses) if len(losses) == len(mine) else None
-            self.rate = min(rates, key=lambda rate: math.inf if (loss := self.tuning[rate]) is None else loss)
+    @cached_property
+    def tuning(self) -> dict[float, float]:
+        """The mean loss at each learning rate, if there are several. It is infinite where a seed failed."""
+        runs = pd.Series([outcome.run.learning_rate for outcome in self.outcomes]).value_counts().sort_index()
+        if len(runs) == 1:
+            return {}
+        losses = as_frame(self.outcomes).query("probe == 'tuning'").groupby("learning_rate")["value"]
+        is_complete = losses.count().reindex(runs.index) == runs
+        return losses.mean().reindex(runs.index).where(is_complete, math.inf).to_dict()
+
+    @cached_property
+    def learning_rate(self) -> float:
+        return min(self.tuning, key=self.tuning.__getitem__, default=self.outcomes[0].run.learning_rate)
 
     @property
     def at_edge(self) -> bool:
-        return bool(self.tuning) and self.rate in (min(self.tuning), max(self.tuning))
+        return bool(self.tuning) and self.learning_rate in (min(self.tuning), max(self.tuning))
+
+    @cached_property
+    def chosen(self) -> list[Outcome]:
+        """A run for each seed, at the chosen learning rate."""
+        return [outcome for outcome in self.outcomes if outcome.run.learning_rate == self.learning_rate]
 
     @property
-    def seeds(self) -> dict[int, Outcome]:
-        """The finished runs at the chosen rate."""
-        return {o.run.seed: o for o in self.outcomes if o.run.rate == self.rate and not o.problem}
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.chosen if not outcome.problem]
 
     @property
     def settings(self) -> Settings:
-        return next(o for o in self.outcomes if o.run.rate == self.rate).job.experiment.settings
-
-    def keys(self, probe: str) -> list[Key]:
-        return list(dict.fromkeys(key for outcome in self.seeds.values() for key in outcome.rows if key[0] == probe))
-
-    def row(self, key: Key) -> Row | None:
-        return next((outcome.rows[key] for outcome in self.seeds.values() if key in outcome.rows), None)
-
-    def points(self, key: Key) -> dict[int, float]:
-        values = {seed: outcome.rows[key].value for seed, outcome in self.seeds.items() if key in outcome.rows}
-        return {seed: value for seed, value in values.items() if value is not None}
-
-    def mean(self, key: Key) -> float | None:
-        return mean(points.values()) if (points := self.points(key)) else None
-
-    def loss_key(self, times: int, variant: str = "plain") -> Key:
-        return "length", variant, times * self.settings.block_size
-
-    def curve(self, probe: str, variant: str, label: str = "", style: int | None = None) -> Curve:
-        """The mean over seeds, in a band from the lowest seed to the highest."""
-        found = {key[2]: list(self.points(key).values()) for key in self.keys(probe) if key[1] == variant}
-        points = [(x, mean(values), min(values), max(values)) for x, values in found.items() if values]
-        return Curve(label or self.name, self.style if style is None else style, points)
-
-    def holds_to(self) -> int | None:
-        """The longest length up to which the mean loss stays within TOLERANCE of that at the training length."""
-        base, held = self.mean(self.loss_key(1)), None
-        for key in sorted(key for key in self.keys("length") if key[1] == "plain" and key >= self.loss_key(1)):
-            if base is None or (loss := self.mean(key)) is None or loss > base + TOLERANCE:
-                break
-            held = key[2]
-        return held
-
-    def recall_inside(self) -> float | None:
-        """The best at any distance inside the training length."""
-        keys = [key for key in self.keys("recall") if key[1] == "plain" and key[2] < self.settings.block_size]
-        return max((value for key in keys if (value := self.mean(key)) is not None), default=None)
-
-    def recalls_to(self, variant: str = "plain") -> int | None:
-        """The longest distance up to which every seed recalls."""
-        keys = sorted(key for key in self.keys("recall") if key[1] == variant)
-        held = list(takewhile(lambda key: min(self.points(key).values(), default=0) >= ENOUGH, keys))
-        return held[-1][2] if held else None
+        return self.chosen[0].job.experiment.settings
 
     @property
     def task(self) -> tuple[str, str]:
         """Losses compare only within one."""
         return self.settings.objective, self.settings.data
 
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        return as_frame(self.finished)
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        return pd.DataFrame([line for outcome in self.finished for line in outcome.metrics])
+
+    def select(self, probe: str, variant: str | None = None, x: int | None = None) -> pd.DataFrame:
+        wanted = self.rows["probe"] == probe
+        if variant is not None:
+            wanted &= self.rows["variant"] == variant
+        if x is not None:
+            wanted &= self.rows["x"] == x
+        return self.rows[wanted]
+
+    def by_seed(self, key: Key) -> pd.Series:
+        return self.select(*key).set_index("seed")["value"].dropna()
+
+    def by_x(self, probe: str, variant: str = "plain") -> pd.Series:
+        """The mean over seeds, in the order of x."""
+        return self.select(probe, variant).groupby("x")["value"].mean()
+
+    def mean(self, key: Key) -> float:
+        """NaN where there is none."""
+        return self.by_seed(key).mean()
+
+    def loss_key(self, times: int) -> Key:
+        return "length", "plain", times * self.settings.block_size
+
+    def curve(self, probe: str, variant: str) -> Curve:
+        return Curve(self.name, self.style, band(self.select(probe, variant), "x", "value"))
+
+    def holds_to(self) -> int | None:
+        """The longest length up to which the mean loss stays within TOLERANCE of that at the training length."""
+        losses = self.by_x("length").loc[self.settings.block_size :]
+        return last_before_failing(losses <= self.mean(self.loss_key(1)) + TOLERANCE)
+
+    def recall_inside(self) -> float:
+        """The best at any distance inside the training length."""
+        return self.by_x("recall").loc[: self.settings.block_size - 1].max()
+
+    def recalls_to(self) -> int | None:
+        """The longest distance up to which every seed recalls."""
+        return last_before_failing(self.select("recall", "plain").groupby("x")["value"].min() >= ENOUGH)
+
+
+def last_before_failing(passes: pd.Series) -> int | None:
+    unbroken = passes.index[passes.cummin()]
+    return int(unbroken[-1]) if len(unbroken) else None
+
 
 def collect(study: Study, plan: Plan) -> list[Arm]:
-    outcomes = [read_outcome(run, plan.jobs[run.folder]) for run in study.runs]
-    return [Arm(name, i, [o for o in outcomes if o.run.arm == name]) for i, name in enumerate(study.arms)]
+    arms = {name: Arm(name, style, []) for style, name in enumerate(study.arms)}
+    for run in study.runs:
+        arms[run.arm].outcomes.append(read_outcome(run, plan.jobs[run.folder]))
+    return list(arms.values())
 
 
 def baseline_of(arm: Arm, arms: list[Arm], baseline: Arm) -> Arm:
@@ -133,27 +176,21 @@ def baseline_of(arm: Arm, arms: list[Arm], baseline: Arm) -> Arm:
 
 def paired(arm: Arm, key: Key, other: Arm, other_key: Key) -> Interval | None:
     """arm - other over the seeds that both have; None where there are none, or they did not score the same thing."""
-    mine, theirs, a, b = arm.points(key), other.points(other_key), arm.row(key), other.row(other_key)
-    if not (a and b and mine.keys() & theirs.keys()) or a.targets != b.targets or arm.task != other.task:
+    differences = (arm.by_seed(key) - other.by_seed(other_key)).dropna()
+    targets = {*arm.select(*key)["targets"], *other.select(*other_key)["targets"]}
+    if differences.empty or len(targets) > 1 or arm.task != other.task:
         return None
-    return mean_interval([mine[seed] - theirs[seed] for seed in mine if seed in theirs])
-
-
-def verdict(difference: Interval) -> str:
-    estimate, low, high = difference
-    if low is None or high is None:
-        return "one seed, no interval"
-    return "no clear difference" if low <= 0 <= high else "higher" if estimate > 0 else "lower"
+    return mean_interval(differences.tolist())
 
 
 def as_csv(arms: list[Arm]) -> str:
-    """Runs at a rate that was not chosen carry that rate in the arm's name."""
+    """Runs at a learning rate that was not chosen carry it in the arm's name."""
     records = []
     for arm in arms:
         for outcome in arm.outcomes:
-            name = arm.name + f" learning_rate={outcome.run.rate}" * (outcome.run.rate != arm.rate)
-            flags = [Row("run", "", 0, note=note) for note in (outcome.problem, outcome.job.stale) if note]
-            records += [
-                {"arm": name, "seed": outcome.run.seed} | asdict(row) for row in (*flags, *outcome.rows.values())
-            ]
+            name = arm.name
+            if outcome.run.learning_rate != arm.learning_rate:
+                name += f" learning_rate={outcome.run.learning_rate}"
+            flags = [Row("run", "", 0, note=flag) for flag in outcome.flags]
+            records += [{"arm": name, "seed": outcome.run.seed} | asdict(row) for row in (*flags, *outcome.rows)]
     return to_csv(records)

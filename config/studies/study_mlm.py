@@ -1,0 +1,11 @@
+question = "How much does an encoding matter with and without the causal mask?"
+posenc = ["rope", "none"]
+objective = ["causal", "mlm"]
+n_layer = 2  # the size of config/studies/study.py
+n_embd = 96
+block_size = 64
+eval_interval = 100
+eval_tokens = 24576
+probes = ["order", "pairs", "decode"]
+lengths = [64, 256]
+extend = ["plain"]

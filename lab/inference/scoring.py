@@ -1,0 +1,73 @@
+"""The loss of each target in some windows of text, which validation and every probe are made of."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from data.loader import IGNORE, Ids
+from model import GPT
+
+Window = tuple[Ids, Ids]  # inputs and targets of one length; targets that are IGNORE are not scored
+Floats = NDArray[np.float64]
+BATCH_TOKENS = 4096
+
+
+def mask_id(model: GPT) -> int | None:
+    """A masked language model has one id more than its tokenizer."""
+    return None if model.config.causal else model.config.vocab_size - 1
+
+
+def position_ids(model: GPT, length: int) -> torch.Tensor | None:
+    """None means consecutive ids. A model trained on random ones is tested on a fixed draw, as in Ruoss et al. 2023."""
+    count = max(length, model.config.block_size)
+    limit = model.config.random_positions
+    if count >= limit:
+        return None
+    ids = np.sort(np.random.default_rng(0).choice(limit, count, replace=False))
+    return torch.from_numpy(ids[:length]).to(model.device)
+
+
+@torch.no_grad()
+def score(
+    model: GPT,
+    windows: Sequence[Window],
+    batch_tokens: int = BATCH_TOKENS,
+    accuracy: bool = False,
+    progress: Callable[[int], object] | None = None,
+) -> list[Floats]:
+    """For each window, the loss of its scored targets; with `accuracy`, 1 where the likeliest token is the target."""
+    by_length = defaultdict(list)
+    for i, (inputs, _) in enumerate(windows):
+        by_length[len(inputs)].append(i)
+    results = [np.empty(0)] * len(windows)
+    for length, indices in by_length.items():
+        batch_size = max(1, batch_tokens // length)
+        for start in range(0, len(indices), batch_size):
+            batch = indices[start : start + batch_size]
+            values = score_batch(model, [windows[i] for i in batch], accuracy)
+            for i, window_values in zip(batch, values):
+                results[i] = window_values
+            if progress:
+                progress(len(batch) * length)
+    return results
+
+
+def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[Floats]:
+    x = torch.from_numpy(np.stack([inputs for inputs, _ in windows])).to(model.device)
+    y = torch.from_numpy(np.stack([targets for _, targets in windows])).to(model.device)
+    scored = y != IGNORE
+    hidden = model.hidden(x, position_ids(model, x.size(1)))[scored]  # (targets, C)
+    at_once = max(1, 2**22 // model.config.vocab_size)  # all logits at once can outweigh the model
+    values = []
+    for states, targets in zip(hidden.split(at_once), y[scored].split(at_once)):
+        logits = model.logits(states).float()
+        if accuracy:
+            values.append(logits.argmax(-1) == targets)
+        else:
+            values.append(F.cross_entropy(logits, targets, reduction="none"))
+    by_window = torch.cat(values).cpu().double().split(scored.sum(1).tolist())
+    return [part.numpy() for part in by_window]

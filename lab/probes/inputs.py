@@ -1,0 +1,144 @@
+"""What every probe gets, the model and held-out text, and what all do with it: choose spans, score, summarise."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from data.corpus import Tokens
+from data.errors import UserError
+from data.loader import Ids, examples
+from data.tokenizer import Tokenizer
+from lab.inference.extend import Extension
+from lab.inference.scoring import BATCH_TOKENS, Floats, Window, mask_id, score
+from lab.probes.options import SAMPLES
+from lab.probes.rows import Row
+from lab.probes.stats import bootstrap
+from model import GPT
+
+FEW_DOCUMENTS = 8  # with fewer, windows are resampled instead
+
+
+@dataclass
+class Spans:
+    """Fixed stretches of text, each inside one document."""
+
+    tokens: list[Tokens] = field(default_factory=list)
+    documents: list[int] = field(default_factory=list)  # the number of each one's document
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Tokens, document: int) -> None:
+        self.tokens.append(tokens)
+        self.documents.append(document)
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(np.concatenate(self.tokens).astype("<u4").tobytes()).hexdigest()[:12]
+
+    def examples(self, model: GPT) -> tuple[Ids, Ids]:
+        """Inputs and targets (spans, length) for the model's objective."""
+        return examples(np.stack(self.tokens), mask_id(model))
+
+    def row(self, probe: str, variant: object, x: int, values: Sequence[Floats], unit: str = "nats/token") -> Row:
+        """The mean of `values`, which hold the targets of each span, with its interval."""
+        by_document = len(set(self.documents)) >= FEW_DOCUMENTS
+        units = np.array(self.documents if by_document else range(len(self)))
+        sums = np.bincount(units, [span_values.sum() for span_values in values])
+        counts = np.bincount(units, [len(span_values) for span_values in values])
+        if not counts.any():
+            return Row(probe, str(variant), x, note="no targets")
+        if not np.isfinite(sums).all():
+            return Row(probe, str(variant), x, note="the result is not finite")
+
+        used = counts > 0
+        value, low, high = bootstrap(sums[used], counts[used])
+        note = ""
+        if low is None or high is None:
+            note = "the text holds one window, which gives no interval"
+        elif unit in ("share", "accuracy"):
+            low = max(low, 0.0)
+            high = min(high, 1.0)
+        return Row(probe, str(variant), x, value, low, high, int(used.sum()), unit, note, self.hash)
+
+
+@dataclass
+class ProbeInput:
+    model: GPT
+    tokenizer: Tokenizer
+    documents: list[Tokens] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)  # the context lengths to try
+    reach: int = 0  # every target of the length probes has this much context; it decides which targets they are
+    extensions: list[Extension] = field(default_factory=lambda: [Extension()])
+    samples: int = SAMPLES  # long windows; probes on short ones take a fixed multiple
+    batch_tokens: int = BATCH_TOKENS
+    synthetic: bool = False  # the recall task
+    progress: Callable[[int], object] | None = None
+
+    @property
+    def block_size(self) -> int:
+        return self.model.config.block_size
+
+    def spans(self, count: int, length: int, apart: int) -> Spans:
+        """Up to `count` spans of `length` + 1 tokens, spread evenly over the text and ending `apart` tokens apart."""
+        candidates = []
+        for document, tokens in enumerate(self.documents):
+            room = len(tokens) - length
+            if room > 0:
+                # Shifted in each document, or else the content of a window would give its position away.
+                shift = document * 7919 % min(apart, room)
+                candidates += [(document, end) for end in range(len(tokens) - shift, length, -apart)]
+        if not candidates:
+            raise too_long(length, self.documents)
+
+        count = min(count, len(candidates))
+        spans = Spans()
+        for i in range(count):
+            document, end = candidates[(2 * i + 1) * len(candidates) // (2 * count)]  # the middle of the i-th share
+            spans.add(self.documents[document][end - length - 1 : end], document)
+        return spans
+
+    def score(self, windows: Sequence[Window], model: GPT | None = None, accuracy: bool = False) -> list[Floats]:
+        return score(model or self.model, windows, self.batch_tokens, accuracy, self.progress)
+
+
+def longest(documents: Sequence[Tokens]) -> int:
+    """The longest context that they can supply."""
+    return max(map(len, documents), default=1) - 1
+
+
+def too_long(length: int, documents: Sequence[Tokens]) -> UserError:
+    return UserError(
+        f"a context of {length:,} tokens is too long for this text: the longest that one held-out document can supply "
+        f"is {longest(documents):,}. Give longer text with --data."
+    )
+
+
+def usual_lengths(block_size: int, times: int = 16) -> list[int]:
+    """Powers of two times the training length, from a sixteenth of it."""
+    return sorted({max(2, block_size * 2**k // 16) for k in range(4 + times.bit_length())})
+
+
+def choose_lengths(
+    documents: Sequence[Tokens], usual: Sequence[int], asked: Sequence[int] = (), reach: int = 0
+) -> tuple[list[int], int]:
+    """The lengths to try and the reach. Asking for fewer lengths keeps the usual reach, and so the same targets."""
+    fitting = [x for x in usual if x <= (reach or longest(documents))]
+    lengths = sorted(asked or fitting) or [reach or usual[0]]
+    if reach and lengths[-1] > reach:
+        raise UserError(f"--reach must be at least the longest of --lengths, {lengths[-1]}.")
+    reach = reach or max(lengths + fitting)
+    if reach > longest(documents):
+        raise too_long(reach, documents)
+    return lengths, reach
+
+
+def halves(documents: list[Tokens]) -> tuple[list[Tokens], list[Tokens]]:
+    """Two parts with no text in common: alternate documents, or the halves of each where they are few."""
+    if len(documents) >= 2 * FEW_DOCUMENTS:
+        return documents[::2], documents[1::2]
+    first = [tokens[: len(tokens) // 2] for tokens in documents]
+    second = [tokens[len(tokens) // 2 :] for tokens in documents]
+    return first, second

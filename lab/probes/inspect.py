@@ -1,0 +1,128 @@
+"""The probe `inspect`: pictures of the encoding itself."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
+from torch import Tensor
+
+from lab.probes import internals, plots
+from lab.probes.inputs import ProbeInput, longest
+from lab.probes.rows import Row
+
+
+@torch.no_grad()
+def inspect(probe: ProbeInput, folder: Path) -> Iterator[Row]:
+    """Draws what applies, and gives a row for what does not."""
+    device = probe.model.device
+    probe.model.cpu()
+    try:
+        yield from draw_all(probe, folder)
+    finally:
+        probe.model.to(device)
+
+
+def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
+    model = probe.model
+    encoding = model.posenc
+    L = probe.block_size
+    is_added = encoding.overrides("embed")
+
+    table = internals.position_table(model, L)
+    if table is None:
+        yield Row("inspect", "table", 0, note=f"{encoding.name} has no vector for a position")
+    else:
+        table_picture(table, is_added, folder)
+        similarity_picture(table, folder)
+
+    scores = internals.score_by_distance(model, int(min(4 * L, encoding.max_length)))
+    if scores.any():
+        score_picture(scores, L, folder)
+    else:
+        yield Row("inspect", "score", 0, note=f"{encoding.name} adds nothing inside attention")
+
+    size = min(L, longest(probe.documents), 512)
+    inputs, _ = probe.spans(probe.samples, size, apart=size).examples(model)
+    attention_picture(internals.attention_by_distance(model, torch.from_numpy(inputs)), folder)
+    if is_added:
+        terms = internals.four_terms(model, torch.from_numpy(inputs[0, :64]))
+        terms_picture(terms, model.config.causal, folder)
+    else:
+        yield Row("inspect", "terms", 0, note=f"{encoding.name} adds nothing to the tokens")
+
+
+def head_curves(axes: Axes, values: Tensor, training_length: int | None = None) -> None:
+    """A curve for each row of (H, distances), or one where all heads agree."""
+    all_agree = bool((values == values[0]).all())
+    curves = []
+    for head, row in enumerate(values[:1] if all_agree else values):
+        points = [plots.Point(distance, value) for distance, value in enumerate(row.tolist())]
+        curves.append(plots.Curve("every head" if all_agree else f"head {head}", head, points))
+    plots.draw(axes, curves, log_x=False, training_length=training_length, markers=False)
+
+
+def heat_map(axes: Axes, values: Tensor, limit: float, **options: Any) -> AxesImage:
+    return axes.imshow(values.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest", **options)
+
+
+def table_picture(table: Tensor, is_added: bool, folder: Path) -> None:
+    with plots.figure(folder / "inspect-table.png") as (figure, [[axes]]):
+        limit = float(table.abs().quantile(0.995))
+        figure.colorbar(heat_map(axes, table.T, limit, aspect="auto"))
+        title = "What is added to a token" if is_added else "A query of ones, turned"
+        axes.set(title=title, xlabel="position", ylabel="channel")
+
+
+def similarity_picture(table: Tensor, folder: Path) -> None:
+    with plots.figure(folder / "inspect-similarity.png", legend=False) as (_, [[axes]]):
+        head_curves(axes, internals.similarity_by_offset(table)[None])
+        axes.set(title="Similarity of two positions", xlabel="offset", ylabel="mean cosine of the table's rows")
+
+
+def score_picture(scores: Tensor, training_length: int, folder: Path) -> None:
+    with plots.figure(folder / "inspect-score.png") as (_, [[axes]]):
+        head_curves(axes, scores, training_length)
+        axes.set_title("First layer's score for equal queries and keys")
+        axes.set(xlabel="distance", ylabel="logit, relative to distance 0")
+
+
+def attention_picture(weights: Tensor, folder: Path) -> None:
+    layers = np.unique(np.linspace(0, len(weights) - 1, 4).round().astype(int))
+    shape = (2, 2) if len(layers) == 4 else (len(layers), 1)
+    with plots.figure(folder / "inspect-attention.png", shape, size=(6, 4.8)) as (figure, grid):
+        for axes, layer in zip(grid.flat, layers):
+            head_curves(axes, weights[layer].clamp(min=1e-5))
+            axes.set(title=f"layer {layer + 1}", yscale="log", xscale="symlog", xlim=(0, None))
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
+        for axes in grid[-1]:
+            axes.set_xlabel("distance")
+        figure.supylabel("mean weight", fontsize=11)
+        figure.suptitle("Attention by distance")
+
+
+def terms_picture(terms: Tensor, causal: bool, folder: Path) -> None:
+    titles = [f"{query} to {key}" for query in ("content", "position") for key in ("content", "position")]
+    terms = terms.flatten(0, 1)[:, :4]  # (terms, the first four heads, T, T)
+    heads = terms.size(1)
+    seen = torch.ones_like(terms[0, 0], dtype=torch.bool)
+    if causal:
+        seen = seen.tril()
+    terms = terms.masked_fill(~seen, torch.nan)
+    terms = terms - terms.nanmean(-1, keepdim=True)  # the softmax ignores a constant in each row
+    limit = float(terms[..., seen].abs().quantile(0.99))
+    with plots.figure(folder / "inspect-terms.png", (heads, 4), size=(9, 1 + 1.9 * heads)) as (figure, grid):
+        for (head, term), axes in np.ndenumerate(grid):
+            image = heat_map(axes, terms[term, head], limit)
+        for axes, title in zip(grid[0], titles):
+            axes.set_title(title)
+        for head, axes in enumerate(grid[:, 0]):
+            axes.set_ylabel(f"head {head}: query")
+        figure.colorbar(image, ax=grid, label="logit minus its row's mean", shrink=0.6)
+        figure.suptitle("The first layer's score in four terms (query to key)")
+        figure.supxlabel("key", fontsize=11)

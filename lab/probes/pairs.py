@@ -1,0 +1,69 @@
+"""The probe `pairs`: how often a sentence is likelier than itself with two words, x apart, exchanged."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from data.corpus import Tokens
+from data.loader import Ids
+from lab.probes.inputs import ProbeInput, Spans, longest
+from lab.probes.rows import Row
+from lab.probes.text import sentence_losses
+from lab.probes.words import NO_SPACES, has_spaces, split_sentences, split_words
+
+DISTANCES = (1, 2, 4, 8)
+TIE = 1e-3  # nats; a smaller difference between two sentences is rounding, and counts a half
+
+
+def pairs(probe: ProbeInput) -> Iterator[Row]:
+    spaces = has_spaces(probe.tokenizer, probe.documents)
+    sentences = real_sentences(probe, spaces)
+    if not sentences:
+        yield Row("pairs", "exchange", 1, note="the text has no sentence of 6 to 24 words that fits block_size")
+        return
+    real_losses = sentence_losses(probe, [tokens.astype(np.int64) for tokens in sentences.tokens])
+
+    for distance in DISTANCES:
+        changed = {}
+        for i, tokens in enumerate(sentences.tokens):
+            twin = exchange(probe, tokens, spaces, distance, np.random.default_rng([i, distance]))
+            if twin is not None:
+                changed[i] = twin
+        wins = [np.empty(0)] * len(sentences)  # a sentence with no such pair has no target
+        if changed:
+            for i, loss in zip(changed, sentence_losses(probe, list(changed.values()))):
+                gap = loss - real_losses[i]
+                wins[i] = np.array([0.5 if abs(gap) < TIE else float(gap > 0)])
+        row = sentences.row("pairs", "exchange", distance, wins, "share")
+        yield row if spaces or row.note else replace(row, note=NO_SPACES)
+
+
+def real_sentences(probe: ProbeInput, spaces: bool) -> Spans:
+    """Whole sentences of 6 to 24 words that fit the training length, each with the token before it."""
+    passages = probe.spans(32 * probe.samples, min(256, longest(probe.documents)), apart=256)
+    found = Spans()
+    for passage, document in zip(passages.tokens, passages.documents):
+        words = split_words(probe.tokenizer, passage, spaces)
+        for sentence in split_sentences(probe.tokenizer, passage, words)[1:-1]:  # the outer two may be cut
+            tokens = passage[sentence[0][0] - 1 : sentence[-1][-1] + 1]
+            if 6 <= len(sentence) <= 24 and len(tokens) <= probe.block_size:
+                found.add(tokens, document)
+                break
+    if not found:
+        return found
+    picks = np.unique(np.linspace(0, len(found) - 1, 6 * probe.samples).astype(int))
+    return Spans([found.tokens[i] for i in picks], [found.documents[i] for i in picks])
+
+
+def exchange(probe: ProbeInput, tokens: Tokens, spaces: bool, distance: int, rng: np.random.Generator) -> Ids | None:
+    """The sentence with two different words exchanged, or None if it has no such pair."""
+    lead, sentence = tokens[:1], tokens[1:]
+    words = [sentence[word].tolist() for word in split_words(probe.tokenizer, sentence, spaces)]
+    # Never the first or the last word: a capital or a full stop out of place would give the answer away.
+    choices = [i for i in range(1, len(words) - 1 - distance) if words[i] != words[i + distance]]
+    if not choices:
+        return None
+    i = rng.choice(choices)
+    words[i], words[i + distance] = words[i + distance], words[i]
+    return np.concatenate([lead, *words]).astype(np.int64)

@@ -1,0 +1,86 @@
+"""Rows on the disk: eval.json and results.csv."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from data.errors import UserError, notice
+from lab.checkpoint import is_pretrained
+from lab.files import write_json, write_text
+from lab.probes.rows import Row
+from lab.settings import folder_name
+
+FORMAT_VERSION = 1
+
+
+def results_folder(run: str) -> Path:
+    if is_pretrained(run):
+        model = run.removeprefix("hf:").replace("/", "--")
+        return Path("out", folder_name(["hf", model], {}), "eval")
+    path = Path(run)
+    if path.is_dir():
+        return path / "eval"
+    return path.with_name("eval" if path.name == "ckpt.pt" else f"{path.stem}-eval")
+
+
+def to_json(rows: Sequence[Row], **identity: Any) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **identity, "rows": [asdict(row) for row in rows]}
+
+
+def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:
+    """The rows of an eval.json, and the whole of it."""
+    if not path.exists():
+        return [], {}
+    names = [item.name for item in fields(Row)]
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has the newer format {stored['format_version']}. Upgrade nanopos.")
+        rows = [Row(**{name: row[name] for name in names if name in row}) for row in stored["rows"]]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or not written by nanopos. Move it away.") from None
+    return rows, stored
+
+
+def add_results(folder: Path, rows: Sequence[Row], identity: dict[str, Any]) -> list[Row]:
+    """Add rows to those that the folder has of the same weights. Returns them all."""
+    path = folder / "eval.json"
+    earlier, stored = read_results(path)
+    if earlier and stored.get("weights") != identity["weights"]:
+        kept_as = path.replace(folder / f"eval-{stored.get('weights')}.json")
+        notice(f"the earlier results are of other weights, and are kept as {kept_as}")
+        earlier = []
+    merged = merge(earlier, rows)
+    write_json(path, to_json(merged, **identity))
+    write_text(folder / "results.csv", to_csv([asdict(row) for row in merged]))
+    return merged
+
+
+def merge(earlier: Sequence[Row], new: Sequence[Row]) -> list[Row]:
+    """A `position` curve is replaced whole: its method was fitted to the window, so two would not join."""
+    redone = {row.variant for row in new if row.probe == "position"}
+    kept = [row for row in earlier if not (row.probe == "position" and row.variant in redone)]
+    by_key = {row.key: row for row in (*kept, *new)}
+    return list(by_key.values())
+
+
+def to_csv(records: Sequence[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    if records:
+        writer.writerow(records[0].keys())
+    for record in records:
+        writer.writerow(map(csv_cell, record.values()))
+    return text.getvalue()
+
+
+def csv_cell(value: object) -> object:
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"  # or a spreadsheet would run it as a formula
+    if isinstance(value, float):
+        return round(value, 6) + 0  # adding 0 turns -0.0 into 0.0
+    return value

@@ -1,0 +1,49 @@
+"""Rows as tables for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from lab.cli import table
+from lab.probes.rows import TITLES, Row
+
+COLUMNS = 5  # variants side by side
+
+
+def cell(row: Row | None) -> str:
+    if row is None:
+        return ""
+    if row.value is None:
+        return "n/a"
+    if row.low is None or row.high is None:
+        return f"{row.value:z.3f}"
+    return f"{row.value:z.3f} ±{max(row.high - row.value, row.value - row.low):.3f}"
+
+
+def tables(rows: Sequence[Row]) -> str:
+    """A block for each probe."""
+    probes = dict.fromkeys(row.probe for row in rows)
+    blocks = [probe_lines(probe, [row for row in rows if row.probe == probe]) for probe in probes]
+    return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def probe_lines(probe: str, rows: list[Row]) -> Iterator[str]:
+    """Its title, its values with x down and variants across, and its notes."""
+    title, x_name = TITLES[probe]
+    scored = [row for row in rows if row.value is not None]
+    yield f"{probe}: {title} [{scored[0].unit}]" if scored else f"{probe}: {title}"
+
+    if probe == "text":
+        yield table([[repr(row.variant), f"{row.x} tokens", cell(row)] for row in scored])
+    else:
+        variants = list(dict.fromkeys(row.variant for row in scored))
+        xs = sorted({row.x for row in rows})
+        found = {(row.variant, row.x): row for row in rows}
+        for start in range(0, len(variants), COLUMNS):
+            shown = variants[start : start + COLUMNS]
+            body = [[str(x), *(cell(found.get((variant, x))) for variant in shown)] for x in xs]
+            yield table([[x_name, *shown], *body], left=0)
+
+    for note in dict.fromkeys(row.note for row in rows if row.note):
+        noted = [row for row in rows if row.note == note]
+        label = "n/a" if all(row.value is None for row in noted) else "note"
+        names = ", ".join(dict.fromkeys(row.variant for row in noted))
+        yield f"  {label} ({names}): {note}"

@@ -1,0 +1,126 @@
+"""What the arms of a study are compared on, and the tables that compare them."""
+
+import math
+from collections.abc import Callable
+
+from lab.probes.recall import ENOUGH
+from lab.probes.rows import Key
+from lab.probes.stats import Interval
+from lab.study.results import Arm, baseline_of, paired
+
+Table = list[list[str]]
+Measure = Callable[[Arm], Key]  # which row, as that depends on the arm's training length
+SHUFFLE: Key = ("order", "shuffle", 1)
+
+
+def loss_at(times: int) -> Measure:
+    return lambda arm: arm.loss_key(times)
+
+
+def recall_at_2x(arm: Arm) -> Key:
+    return "recall", "plain", 2 * arm.settings.block_size
+
+
+def measures(arms: list[Arm]) -> dict[str, Measure]:
+    """Those that any arm has."""
+    found = {f"loss at {times}x": loss_at(times) for times in (1, 4, 16)}
+    longest = max((x for arm in arms for x in arm.select("length")["x"]), default=0)
+    covered = {times * arm.settings.block_size for arm in arms for times in (1, 4, 16)}
+    if longest not in covered:  # the user's own --lengths
+        found[f"loss at {longest}"] = lambda arm: ("length", "plain", longest)
+    found["cost of shuffling"] = lambda arm: SHUFFLE
+    if any(arm.recall_inside() >= ENOUGH for arm in arms):
+        found["recall at 2x"] = recall_at_2x
+    tokenizations = {arm.outcomes[0].job.experiment.corpus.fingerprint for arm in arms}
+    if len(tokenizations) > 1:  # nats do not compare then
+        found["validation bits/byte"] = lambda arm: ("validation", "bpb", 0)
+    return {name: key for name, key in found.items() if any(len(arm.by_seed(key(arm))) for arm in arms)}
+
+
+def far_measure(arms: list[Arm]) -> tuple[str, Measure]:
+    """What stands for "past the training length": recall on the synthetic task, or else the loss, at 4x if run."""
+    if all(arm.settings.data == "recall" and len(arm.select("recall")) for arm in arms):
+        return "recall at 2x", recall_at_2x
+    for name, key in measures(arms).items():
+        if name.startswith("loss") and name != "loss at 1x":
+            return name, key
+    return "loss at 4x", loss_at(4)
+
+
+def number(value: float, digits: int = 3) -> str:
+    return "n/a" if math.isnan(value) else f"{value:z.{digits}f}"
+
+
+def signed(difference: Interval) -> str:
+    estimate, low, high = difference
+    if low is None or high is None:
+        return f"{estimate:+z.3f}"
+    return f"{estimate:+z.3f} [{low:+z.3f}, {high:+z.3f}]"
+
+
+def direction(difference: Interval) -> str:
+    estimate, low, high = difference
+    if low is None or high is None:
+        return "one seed, no interval"
+    if low <= 0 <= high:
+        return "no clear difference"
+    return "higher" if estimate > 0 else "lower"
+
+
+def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
+    columns = measures(arms)
+    rows = []
+    for arm in arms:
+        is_stale = any(outcome.job.stale for outcome in arm.outcomes)
+        cropped = arm.by_x("length", "crop")
+        cells = {
+            "arm": f"{arm.name} (stale)" if is_stale else arm.name,
+            "seeds": f"{len(arm.finished)}/{len(arm.chosen)}",
+            **{name: number(arm.mean(key(arm))) for name, key in columns.items()},
+            "holds to": str(arm.holds_to() or "n/a"),
+            "crop, longest": number(cropped.iloc[-1]) if len(cropped) else "n/a",
+            "recall inside": number(arm.recall_inside(), 2),
+            "recalls to": str(arm.recalls_to() or "n/a"),
+            "parameters": f"{parameters[arm.name]:,}" if arm.finished else "n/a",
+            "tokens/s": f"{arm.metrics['tokens_per_sec'].median():,.0f}" if arm.finished else "n/a",
+        }
+        rows.append(list(cells.values()))
+    return [list(cells), *rows]
+
+
+def comparison(arms: list[Arm], baseline: Arm, key: Measure) -> Table:
+    rows = [["arm", "mean", "Δ vs baseline [95%]", "verdict", "by seed"]]
+    tasks = [arm.task for arm in arms]
+    for arm in sorted(arms, key=lambda arm: tasks.index(arm.task)):
+        values = arm.by_seed(key(arm))
+        other = baseline_of(arm, arms, baseline)
+        difference = paired(arm, key(arm), other, key(other))
+        if values.empty:
+            words = ["", next(iter(arm.select(*key(arm))["note"]), "no result")]
+        elif arm is other:
+            words = ["", "baseline"]
+        elif difference is None:
+            words = ["", "not comparable"]
+        else:
+            words = [signed(difference), direction(difference)]
+        rows.append([arm.name, number(values.mean()), *words, ", ".join(map(number, values))])
+    return rows
+
+
+def tuning_table(arms: list[Arm]) -> Table:
+    learning_rates = sorted({learning_rate for arm in arms for learning_rate in arm.tuning})
+    rows = [["arm", *map(str, learning_rates), "chosen"]]
+    for arm in arms:
+        losses = {key: "failed" if math.isinf(loss) else number(loss) for key, loss in arm.tuning.items()}
+        chosen = f"{arm.learning_rate} (at the edge)" if arm.at_edge else str(arm.learning_rate)
+        rows.append([arm.name, *(losses.get(learning_rate, "") for learning_rate in learning_rates), chosen])
+    return rows
+
+
+def extension_table(arms: list[Arm], key: Measure) -> Table:
+    methods = list(dict.fromkeys(method for arm in arms for method in arm.select("length")["variant"]))
+    rows = [["arm", *methods]]
+    for arm in arms:
+        probe, _, x = key(arm)
+        rows.append([arm.name, *(number(arm.mean((probe, method, x))) for method in methods)])
+    return rows

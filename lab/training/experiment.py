@@ -1,0 +1,102 @@
+"""From settings to a checked experiment: its text, its model's config and its batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import posenc
+from data.corpus import Corpus
+from data.errors import UserError
+from data.loader import Loader
+from data.tokenizer import from_state
+from lab.checkpoint import Checkpoint
+from lab.device import memory_bytes
+from lab.settings import Settings
+from lab.transfer import SHAPE, inherit
+from model import GPTConfig
+
+
+@dataclass
+class Experiment:
+    settings: Settings
+    corpus: Corpus
+    config: GPTConfig
+
+    @property
+    def mask_id(self) -> int | None:
+        return None if self.config.causal else self.config.vocab_size - 1
+
+    def loader(self) -> Loader:
+        settings = self.settings
+        return Loader(
+            self.corpus,
+            seed=settings.seed,
+            sequences=settings.step_sequences,
+            length=settings.block_size,
+            mask_id=self.mask_id,
+            random_positions=settings.random_positions,
+            recall_steps=settings.max_iters if settings.data == "recall" else 0,
+        )
+
+
+def plan(settings: Settings, source: Checkpoint | None, device: torch.device) -> Experiment:
+    """Refuse what cannot work, cheap checks first. `source` is the checkpoint that init_from names, if any."""
+    if source:
+        settings = inherit(settings, source)
+    if settings.learning_rate == 0:
+        raise UserError("learning_rate must be above 0.")
+    config = model_config(settings, source)
+    check_memory(config, settings.batch_size, device)
+    check_encoding(config)
+
+    corpus = settings.corpus(from_state(source["tokenizer"]) if source else None)
+    if not source:
+        config.vocab_size = corpus.tokenizer.vocab_size
+        if not config.causal:
+            config.vocab_size += 1  # for the mask
+        check_memory(config, settings.batch_size, device)
+    for name, split, needed in (("training", corpus.train, settings.block_size + 1), ("validation", corpus.val, 2)):
+        if len(split) < needed:
+            advice = "Give more text, or lower block_size."
+            raise UserError(f"{settings.data} has {len(split)} {name} tokens, and {needed} are needed. {advice}")
+    return Experiment(settings, corpus, config)
+
+
+def model_config(settings: Settings, source: Checkpoint | None) -> GPTConfig:
+    values: dict[str, Any] = dict(source["model_config"]) if source else {}
+    for key in (*SHAPE, "block_size", "dropout", "posenc", "random_positions"):
+        values[key] = getattr(settings, key)
+    values["causal"] = settings.objective == "causal"
+    try:
+        return GPTConfig(**values)
+    except ValueError as error:
+        raise UserError(f"{error}.") from None
+
+
+def memory_needed(config: GPTConfig, batch_size: int) -> tuple[int, int]:
+    """Lower bounds in bytes: for the weights with their gradients and optimizer state, and for one pass."""
+    block_weights = config.n_embd * (2 * config.n_embd + 2 * config.mlp_width)
+    weights = config.n_layer * block_weights + config.vocab_size * config.n_embd
+    values_per_token = config.n_layer * (6 * config.n_embd + config.mlp_width) + config.vocab_size
+    return 12 * weights, 2 * batch_size * config.block_size * values_per_token
+
+
+def check_memory(config: GPTConfig, batch_size: int, device: torch.device) -> None:
+    weights, activations = memory_needed(config, batch_size)
+    needed = weights + activations
+    available = memory_bytes(device)
+    if needed > available:
+        names = "n_embd, n_layer or vocab_size" if weights > available / 2 else "batch_size or block_size"
+        raise UserError(
+            f"this run needs over {needed / 1e9:,.0f} GB, and the {device.type} has {available / 1e9:,.0f}. "
+            f"Lower {names}."
+        )
+
+
+def check_encoding(config: GPTConfig) -> None:
+    encoding = posenc.build(config.posenc, config.shape)
+    if 0 < config.random_positions < config.block_size:
+        raise UserError("random_positions must be at least block_size.")
+    if config.random_positions > encoding.max_length:
+        raise UserError(f"random_positions must be at most the {encoding.max_length} positions of {encoding.spec}.")

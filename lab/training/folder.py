@@ -1,0 +1,55 @@
+"""The plain files of a run folder: config.json and metrics.jsonl."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from data.errors import UserError
+from lab.files import write_text
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """config.json: the run's settings, and what made it."""
+    path = folder / "config.json"
+    if not path.exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError:
+        record = None
+    if not isinstance(record, dict) or "code_hash" not in record:
+        raise UserError(f"{path} is not the config of a nanopos run. Move it, or choose another out_dir.")
+    return record
+
+
+def clear(folder: Path) -> None:
+    """Remove a run's own files, and nothing else that the user keeps there."""
+    shutil.rmtree(folder / "eval", ignore_errors=True)
+    for name in ("ckpt.pt", "metrics.jsonl", "failure.txt", "config.json"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl. A crash can tear the last one."""
+    path = folder / "metrics.jsonl"
+    if not path.exists():
+        return []
+    records = []
+    for line in path.read_bytes().splitlines():
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
+def rewind_metrics(folder: Path, step: int) -> None:
+    """Drop what was logged after the checkpoint at `step`, since those updates are about to run again."""
+    kept = [record for record in read_metrics(folder) if record["iter"] <= step]
+    write_text(folder / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in kept))
+
+
+def append_metrics(folder: Path, record: dict[str, Any]) -> None:
+    with open(folder / "metrics.jsonl", "a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")

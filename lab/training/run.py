@@ -1,0 +1,133 @@
+"""A run and its folder, from opening it to the last checkpoint. Rank 0 alone reads and writes there."""
+
+import os
+import secrets
+import signal
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+from data.errors import UserError
+from lab import checkpoint
+from lab.cli import Interrupted, command
+from lab.files import locked, write_json
+from lab.provenance import code_hash, versions
+from lab.settings import Settings
+from lab.training.experiment import Experiment
+from lab.training.folder import clear, read_record, rewind_metrics
+from lab.training.optimizer import Optimizer
+from lab.training.processes import World
+from lab.training.resume import check_text, find_checkpoint
+from lab.transfer import take_weights
+from model import GPT
+
+
+class Run:
+    def __init__(self, settings: Settings, world: World) -> None:
+        self.settings = settings
+        self.world = world
+        self.folder = Path(settings.out_dir)
+        self.step = 0  # updates done
+        self.seconds = 0.0  # spent in them
+        self.last_step = min(settings.stop_at or settings.max_iters, settings.max_iters)
+
+    def __enter__(self) -> Self:
+        if not self.world.all_equal(replace(self.settings, data="", device="", out_dir="")):
+            raise UserError("the nodes were given different settings. Give each the same config files and flags.")
+        with ExitStack() as stack:
+            self.world.from_main(lambda: stack.enter_context(locked(self.folder)))
+            self.saved, self.source = self.world.from_main(lambda: find_checkpoint(self.settings))
+            self.lock = stack.pop_all()
+        if self.saved:
+            self.step = self.saved["iter"]
+            self.seconds = self.saved["train_seconds"]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.close()
+
+    def has_nothing_to_do(self) -> bool:
+        """If so, it says why."""
+        if self.step >= self.settings.max_iters:
+            again = "To train it again, add --overwrite=true."
+            self.world.notice(f"{self.folder} is already finished, after {self.step} updates. {again}")
+            self.world.notice(f"Next: {command('eval', self.folder, *self.settings.plugin_flags)}")
+        elif self.step >= self.last_step:
+            self.world.notice(f"{self.folder} is paused after {self.step} updates. To go on, raise or drop --stop_at.")
+        return self.step >= self.last_step
+
+    def starting_model(self, experiment: Experiment) -> GPT:
+        """From the folder's checkpoint, or else from init_from's weights, or else new."""
+        if self.saved:
+            model, _ = checkpoint.unpack(self.saved)
+            return model.train()
+        model = GPT(experiment.config)
+        if self.source:
+            kept = take_weights(model, self.source)
+            self.world.notice(f"from {self.settings.init_from}: {kept}")
+        return model
+
+    def begin(self, experiment: Experiment, optimizer: Optimizer) -> None:
+        """The last checks. Then the folder is made ready, and the optimizer goes on from any checkpoint."""
+        self.settings = settings = experiment.settings
+        self.tokenizer = experiment.corpus.tokenizer
+        if self.world.size > settings.step_sequences:
+            sequences = settings.step_sequences
+            raise UserError(f"{self.world.size} processes cannot share {sequences} sequences. Raise batch_size.")
+        if not self.world.all_equal(experiment.corpus.fingerprint):
+            raise UserError(f"the nodes hold different text under {settings.data}. Give each the same files.")
+        if self.saved:
+            check_text(self.saved, settings, experiment.corpus)
+            optimizer.load_state_dict(self.saved)
+        self.record = self.world.from_main(lambda: self.prepare_folder(experiment))
+        self.saved = self.source = None  # frees their weights
+
+    def prepare_folder(self, experiment: Experiment) -> dict[str, Any]:
+        """Returns what every checkpoint of the run records."""
+        hashes = self.saved["code_hash"].split("+") if self.saved else []
+        hashes.append(code_hash(self.settings.plugin))
+        if self.settings.overwrite:
+            clear(self.folder)
+        earlier = self.saved or read_record(self.folder)
+        record = {
+            "data_fingerprint": experiment.corpus.fingerprint,
+            "code_hash": "+".join(dict.fromkeys(hashes)),
+            "wandb_id": earlier["wandb_id"] if earlier else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+            "versions": versions(),
+        }
+        settings = self.settings.stored()
+        write_json(self.folder / "config.json", settings | record | {"model_config": asdict(experiment.config)})
+        rewind_metrics(self.folder, self.step)
+        source = {key: self.source.get(key) for key in ("model_config", "settings")} if self.source else None
+        return record | {"settings": settings, "source": source}
+
+    def refuse_divergence(self, is_finite: bool) -> None:
+        """Stop all processes if any has met a NaN or an infinity, before it can reach a checkpoint."""
+        if self.world.any(not is_finite):
+            raise FloatingPointError(
+                f"training diverged: the loss or a gradient was not finite by update {self.step}. "
+                "Any checkpoint is from before that. Try a lower learning_rate."
+            )
+
+    def save(self, model: GPT, optimizer: Optimizer) -> None:
+        def write() -> None:
+            progress = {"iter": self.step, "train_seconds": self.seconds}
+            state = checkpoint.pack(model, self.tokenizer, **progress, **self.record, **optimizer.state_dict())
+            checkpoint.save(state, self.folder / "ckpt.pt")
+
+        self.world.from_main(write)
+
+    def pause(self, received_signal: int) -> None:
+        """Say how to go on. After a signal to any of the processes, raise as Ctrl-C would."""
+        interrupted = self.world.any(received_signal)
+        again = "the same command again"
+        if self.settings.overwrite:
+            again += " without --overwrite"
+        if not interrupted:
+            again += " without --stop_at"
+        self.world.notice(
+            f"paused after update {self.step}, with a checkpoint in {self.folder}. To go on, run {again}."
+        )
+        if interrupted:
+            raise Interrupted(received_signal or signal.SIGTERM)

@@ -1,0 +1,72 @@
+"""The few seconds of probes that end a training run."""
+
+import textwrap
+
+from data.errors import UserError
+from lab.cli import command
+from lab.inference.generate import short_sample
+from lab.probes.inputs import ProbeInput, choose_lengths, longest
+from lab.probes.length import length
+from lab.probes.options import SAMPLES
+from lab.probes.order import order
+from lab.probes.rows import Row
+from lab.probes.tables import cell
+from lab.training.experiment import Experiment
+from lab.training.tracking import Tracker
+from model import GPT
+
+TIMES = (1, 2, 4, 16)  # the context lengths, over the training length
+BUDGET = {"cpu": 4e11, "mps": 2e12, "cuda": 5e13}  # FLOPs for the long windows
+
+
+def window_flops(model: GPT, tokens: int) -> float:
+    """Of one forward pass."""
+    config = model.config
+    longer_attention = 2 * config.n_layer * config.n_embd * (tokens - config.block_size)
+    return tokens * (model.flops_per_token() / 3 + longer_attention)
+
+
+def affordable_input(model: GPT, experiment: Experiment) -> ProbeInput | None:
+    """None where the validation set is shorter than one window."""
+    L = model.config.block_size
+    budget = BUDGET[model.device.type]
+    documents = experiment.corpus.val.documents()
+    affordable = [times * L for times in TIMES if times == 1 or window_flops(model, times * L) < budget / 2]
+    try:
+        lengths, reach = choose_lengths(documents, affordable)
+    except UserError:
+        return None
+    samples = int(budget / sum(window_flops(model, tokens) for tokens in lengths))
+    if not model.config.causal:  # it takes four windows for a sample
+        samples //= 4
+    samples = max(2, min(SAMPLES, samples))
+    return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, reach, samples=samples)
+
+
+def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
+    settings = experiment.settings
+    documents = experiment.corpus.val.documents()
+    probe = affordable_input(model, experiment)
+    measured = {row.x: row for row in length(probe)} if probe else {}
+
+    lines = ["Loss on the same held-out targets, in nats a token, with 95% intervals:"]
+    record = {}
+    for times in TIMES:
+        x = times * settings.block_size
+        why_not = "no held-out document is that long" if x > longest(documents) else "too slow for a summary"
+        row = measured.get(x, Row("length", "plain", x, note=why_not))
+        lines.append(f"  {times:>2}x {x:>6} tokens  {cell(row)}  {row.note}".rstrip())
+        record[f"summary/loss_{times}x"] = row.value
+    if probe:
+        [shuffled] = order(probe, ["shuffle"], most_intact=1)
+        lines.append(f"Shuffling all but the nearest word adds {cell(shuffled)}  {shuffled.note}".rstrip())
+        record["summary/shuffle_cost"] = shuffled.value
+    tracker.log({"iter": settings.max_iters} | {key: value for key, value in record.items() if value is not None})
+
+    if model.config.causal and documents:
+        sample = short_sample(model, experiment.corpus.tokenizer, documents[0][:8].tolist())
+        tracker.log_table("sample", ["text"], [[sample]])
+        lines += ["A sample:", textwrap.indent(sample, "  ")]
+        lines.append(f"Next: {command('sample', settings.out_dir, *settings.plugin_flags)}")
+    lines.append(f"Next: {command('eval', settings.out_dir, *settings.plugin_flags)}")
+    return "\n".join(lines)
