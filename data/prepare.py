@@ -221,7 +221,7 @@ def _parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--data", default="sotu", help="sotu, shakespeare, fineweb-edu, recall, or a file, folder, glob or URL"
+        "--data", default="sotu", help="sotu, code, shakespeare, fineweb-edu, recall, or a file, folder, glob or URL"
     )
     parser.add_argument("--tokenizer", default="bpe", help=", ".join(TOKENIZERS))
     parser.add_argument("--vocab_size", "--vocab-size", type=int, default=1024, help="how many ids bpe has")

@@ -37,7 +37,7 @@ class Settings:
         "scratch", "start from the weights and shape of a run, a checkpoint or hf:owner/name", path=True
     )
     # The text
-    data: str = option("sotu", "sotu, shakespeare, fineweb-edu, recall, or a file, folder, glob or URL")
+    data: str = option("sotu", "sotu, code, shakespeare, fineweb-edu, recall; a file, folder, glob or URL")
     tokenizer: Literal["bpe", "gpt2", "char", "byte"] = option("bpe", "bpe is trained on the train split")
     vocab_size: int = option(1024, "of the bpe tokenizer", low=1)
     text_key: str = option("text", "the field of JSONL and Parquet records that holds the text")

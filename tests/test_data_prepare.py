@@ -60,6 +60,15 @@ def test_sotu_is_split_by_document_over_all_years():
     assert np.diff([1790, *(speeches[text] for text in val), 2025]).max() < 30
 
 
+def test_code_is_the_same_text_on_every_machine_unless_a_folder_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpus = prepare("code", "byte")
+    assert corpus.fingerprint == "6ebcf1b17e3143325149d48f"
+    assert len(corpus.train.documents()) + len(corpus.val.documents()) == len(find_files("code")[0]) == 548
+    write(tmp_path / "code" / "a.py", "mine")
+    assert texts(prepare("code", "byte", held_out=True))[1] == ["mine"]
+
+
 def test_one_file_is_split_as_nanogpt_does(tmp_path):
     text = prose(300_000) + "Z"
     corpus = prepare(write(tmp_path / "input.txt", text), "char")
