@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run ablate test test-slow lint setup
+.PHONY: run ablate reach test test-slow lint setup
 
 run: setup
 	$(BIN)/python train.py config/rope.py
 
 ablate: setup
 	$(BIN)/python ablate.py
+
+reach: setup
+	$(BIN)/python ablate.py study_reach
 
 test: .venv/test.stamp
 	$(BIN)/python -m pytest -q -n 2 -m "not slow and not hub"

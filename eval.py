@@ -25,6 +25,8 @@ from lab.probes.plots import draw_probes
 from lab.probes.run import probe_input, run_probes, tuning_loss
 from lab.probes.store import add_results, read_results, results_folder, to_json
 from lab.probes.tables import tables
+from lab.probes.verdict import verdict_rows
+from lab.training.scaffold import mention_scaffold
 
 MEMORY_ADVICE = "Lower --lengths or --batch_size."
 
@@ -45,18 +47,19 @@ def evaluate(
         model, tokenizer = checkpoint.unpack(saved)
         identity = {"weights": checkpoint.weights_hash(model), "iter": saved["iter"], "posenc": model.posenc.spec}
         model.to(device)
+        mention_scaffold(saved)
 
-        documents, text_name = held_out_text(saved, tokenizer, options) if options.chosen_probes else ([], "")
-        pretrained = checkpoint.is_pretrained(run)
-        synthetic = (options.data or saved.get("settings", {}).get("data")) == "recall"
-        probe, too_long = probe_input(model, tokenizer, documents, options, pretrained, synthetic)
-
-        folder = Path(options.out_dir or results_folder(run) / text_name)
+        text = held_out_text(saved, tokenizer, options)
+        probe, too_long = probe_input(model, tokenizer, text, options, checkpoint.is_pretrained(run))
+        folder = Path(options.out_dir or results_folder(run) / text.name)
         with locked(folder):
             read_results(folder / "eval.json")  # refuses a damaged file before the work, not after it
-            rows = [*run_probes(probe, options, folder), *too_long]
-            if options.half and documents:
-                rows += tuning_loss(model, tokenizer, documents)
+            rows = list(run_probes(probe, options, folder))
+            verdicts = list(verdict_rows(rows, model.config.block_size))
+            rows += too_long
+            if options.half and text.documents:
+                rows += tuning_loss(model, tokenizer, text.documents)
+            rows += verdicts
             all_rows = add_results(folder, rows, identity)
             if not options.no_figures:
                 draw_probes(options.chosen_probes, rows, all_rows, model.config.block_size, folder)

@@ -44,7 +44,7 @@ class GPTConfig:
     tie_embeddings: bool = False
     random_positions: int = 0  # it trains on sorted random ids below this, and is scored on such ids too
     window: int = 0  # each layer attends to this many latest keys; 0 means all
-    logn: bool = False  # past the training length, sharpen attention by ln(position + 1) / ln(block_size)
+    logn: bool = False  # past the training length, sharpen attention by ln(keys seen) / ln(block_size)
 
     def __post_init__(self) -> None:
         self.n_kv_head = self.n_kv_head or self.n_head
@@ -70,25 +70,35 @@ class Attention(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.layer = layer
+        self.qk_norm = config.qk_norm
         self.head_dim = config.n_embd // config.n_head
         self.q = nn.Linear(config.n_embd, config.n_embd, config.bias)
         self.k = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
         self.v = nn.Linear(config.n_embd, config.n_kv_head * self.head_dim, config.bias)
         self.out = nn.Linear(config.n_embd, config.n_embd, config.bias)
 
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        B, T, C = x.shape
+    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(B, T, C) -> queries, keys and values, each (B, H, T, D)."""
+        B, T, _ = x.shape
         D = self.head_dim
         q = self.q(x).view(B, T, -1, D)
         k = self.k(x).view(B, T, -1, D)
         v = self.v(x).view(B, T, -1, D)
-        if ctx.config.qk_norm:  # bounds the logits, which allows high learning rates
+        if self.qk_norm:  # bounds the logits, which allows high learning rates
             q = torch.layer_norm(q, (D,)).type_as(v)
             k = torch.layer_norm(k, (D,)).type_as(v)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        B, T, C = x.shape
+        D = self.head_dim
+        ctx = ctx.in_layer(self.layer)
+        q, k, v = self.heads(x)
 
         q, k = ctx.encoding.rotate(q, k, ctx.new_pos, self.layer)
         state = ctx.encoding.state(x, self.layer)
+        if ctx.encoding.uses("scale_queries"):
+            q = ctx.encoding.scale_queries(q, ctx.keys_seen(), self.layer)
         if ctx.config.logn:
             q = sharpen(q, ctx)
         widened = k.size(-1) > D
@@ -203,7 +213,7 @@ class GPT(nn.Module):
             raise ValueError(f"pos must be (T,) or (B, T) for tokens {tuple(idx.shape)}, not {tuple(pos.shape)}")
         new_pos = pos.reshape(-1, T)
         check_positions(self.posenc, new_pos, past.length, consecutive)
-        all_pos = past.advance(new_pos, consecutive, self.config.window)
+        all_pos = past.advance(new_pos, consecutive, narrower(self.config.window, self.posenc.attention_window))
         return Context(self.config, self.posenc, all_pos, new_pos, consecutive, cache, flex)
 
     def new_cache(self) -> Cache:
@@ -247,12 +257,29 @@ class Context:
     cache: Cache | None
     flex: bool
 
+    @property
+    def window(self) -> int:
+        return narrower(self.config.window, self.encoding.attention_window)
+
+    def in_layer(self, layer: int) -> Context:
+        """With that layer's own encoding, and only the keys that its window lets the cache keep."""
+        encoding = self.encoding.in_layer(layer)
+        if encoding is self.encoding:
+            return self
+        pos = self.pos
+        if encoding.attention_window:
+            pos = last_slots(pos, self.new_pos.size(1) + encoding.attention_window - 1)
+        return replace(self, encoding=encoding, pos=pos)
+
     def visible(self, n: Tensor) -> Tensor:
         """Whether a query sees the key that lies n slots before it."""
-        seen = n >= 0 if self.config.causal else torch.ones_like(n, dtype=torch.bool)
-        if self.config.window:
-            seen = seen & (n.abs() < self.config.window)
-        return seen
+        return posenc.is_visible(n, self.config.causal, self.window)
+
+    def keys_seen(self) -> Tensor:
+        """(T,): how many keys each query sees."""
+        T, S = self.new_pos.size(1), self.pos.size(1)
+        slots = torch.arange(S - T, S, device=self.pos.device)
+        return posenc.count_visible(slots, S, self.config.causal, self.window)
 
     def chunks(self, T: int, size: int) -> Iterator[tuple[int, int, int, int]]:
         """The queries in slots start..stop see the keys in key_start..key_stop.
@@ -260,7 +287,7 @@ class Context:
         The last and largest chunk comes first, so that the others reuse its memory.
         """
         S = self.pos.size(1)
-        window = self.config.window or S
+        window = self.window or S
         for start in reversed(range(S - T, S, size)):
             stop = min(start + size, S)
             key_start = max(0, start - window + 1)
@@ -271,8 +298,8 @@ class Context:
 def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float) -> Tensor:
     """softmax(q.k / sqrt(D) + bias) v, by the fastest path that is right. The queries are the last T of S slots."""
     T, S = q.size(2), k.size(2)
-    biased = ctx.encoding.overrides("distance_bias")
-    windowed = 0 < ctx.config.window < S
+    biased = ctx.encoding.uses("distance_bias")
+    windowed = 0 < ctx.window < S
     misaligned = ctx.config.causal and 1 < T < S  # is_causal would take the first query for the first key
 
     if ctx.encoding.general or (biased and not ctx.consecutive):
@@ -318,7 +345,7 @@ def attend_by_distance(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int
     past = S - T
     row = distance_row(q, k, ctx, layer).type_as(q)
     options = kernel_options(q, k, ctx)
-    is_long = T >= 16 * CHUNK and not ctx.config.window  # then larger chunks let the kernel use its largest tiles
+    is_long = T >= 16 * CHUNK and not ctx.window  # then larger chunks let the kernel use its largest tiles
     outputs: list[Tensor] = []
     for start, stop, key_start, key_stop in ctx.chunks(T, 2 * CHUNK if is_long else CHUNK):
         queries = q[:, :, start - past : stop - past]
@@ -380,8 +407,8 @@ def attend_generally(
 
 def sharpen(q: Tensor, ctx: Context) -> Tensor:
     """The `logn` method: past the training length, larger queries keep attention from spreading thin."""
-    gain = (ctx.new_pos + 1).log() / math.log(ctx.config.block_size)
-    return (q * gain.clamp(min=1)[:, None, :, None]).type_as(q)
+    gain = ctx.keys_seen().log() / math.log(ctx.config.block_size)
+    return (q * gain.clamp(min=1)[:, None]).type_as(q)
 
 
 # ---------------------------------------------------------------------------------------------------- the cache
@@ -406,7 +433,7 @@ class Cache:
         if self.pos is not None:
             kept = self.pos
             if window:  # a new token takes one place in its own window
-                kept = kept[:, max(0, kept.size(1) - window + 1) :]
+                kept = last_slots(kept, window - 1)
             rows = max(len(kept), len(new_pos))
             pos = torch.cat((kept.expand(rows, -1), new_pos.expand(rows, -1)), 1)
         self.length += new_pos.size(1)
@@ -440,6 +467,15 @@ def join_cache(
 
 
 # ---------------------------------------------------------------------------------------------------- small helpers
+
+
+def narrower(window: int, other: int) -> int:
+    """Of two windows, where 0 is none."""
+    return min(window, other) if window and other else window or other
+
+
+def last_slots(pos: Tensor, count: int) -> Tensor:
+    return pos[:, max(0, pos.size(1) - count) :]
 
 
 def check_positions(encoding: posenc.Encoding, pos: Tensor, past: int, consecutive: bool) -> None:

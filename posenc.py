@@ -2,6 +2,7 @@
 
 An encoding is a subclass of `Encoding` that overrides some of its hooks. It is named by one string, with its options:
 `build("rope:base=500000:layout=half", shape)`. Its method `attend(q, k, v)` is attention through all of those hooks.
+Encodings combine: `rope+alibi` is both in every layer, and `rope:window=32/none` has one entry a layer.
 
 Shapes: B batch, H heads, T queries, S keys, C model width, D head size.
 Formulas: query at i, key at j, distance n = i - j, training length L, frequencies w_m = base^(-2m/D).
@@ -9,8 +10,9 @@ Formulas: query at i, key at j, distance n = i - j, training length L, frequenci
 
 import difflib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 import torch
@@ -118,6 +120,22 @@ def t5_bucket(distance: Tensor, n_buckets: int = 32, max_distance: int = 128, ca
     return bucket if causal else bucket + n_buckets * (distance < 0)
 
 
+def is_visible(n: Tensor, causal: bool, window: int) -> Tensor:
+    """Whether a query sees the key that lies n slots before it. A window of 0 is none."""
+    seen = n >= 0 if causal else torch.ones_like(n, dtype=torch.bool)
+    if window:
+        seen = seen & (n.abs() < window)
+    return seen
+
+
+def count_visible(slots: Tensor, n_keys: int, causal: bool, window: int) -> Tensor:
+    """How many of the keys a query in each of the slots sees, its own among them."""
+    furthest = window - 1 if window else n_keys
+    before = slots.clamp(max=furthest)
+    after = 0 if causal else (n_keys - 1 - slots).clamp(max=furthest)
+    return before + 1 + after
+
+
 # ---------------------------------------------------------------------------------------------------- the interface
 
 
@@ -177,13 +195,15 @@ class Encoding(nn.Module):
     causal_only = False
     lr_scale = 1.0  # the learning rate of its parameters, as a multiple of the token embeddings'
     max_length = math.inf  # positions from here on are undefined
+    attention_window = 0  # the option `window`, which any encoding takes: a query sees this many latest keys
 
     def __init__(self, shape: Shape, **options: Any) -> None:
         super().__init__()
         require(shape.causal or not self.causal_only, f"{self.name} exists only in causal form")
         self.shape = shape
         for key, value in options.items():
-            setattr(self, key, self.read_option(key, value))
+            attribute = key if key in self.option_types() else "attention_window"
+            setattr(self, attribute, self.read_option(key, value))
         # Attention takes the slower general path only for an encoding that needs it.
         self.general = self.overrides("bias") or self.overrides("score")
         self.setup()
@@ -200,6 +220,10 @@ class Encoding(nn.Module):
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """On the new tokens' queries and keys (B, H, T, D), before the cache."""
         return q, k
+
+    def scale_queries(self, q: Tensor, n_keys: Tensor, layer: int) -> Tensor:
+        """On the queries (B, H, T, D) after `rotate`, with the number of keys that each one sees (T,)."""
+        return q
 
     def distance_bias(self, n: Tensor, layer: int) -> Tensor | None:
         """An (H, N) bias for the integer distances n (N,), which may be negative. This is the fast path."""
@@ -228,29 +252,42 @@ class Encoding(nn.Module):
         """Attention on (B, H, T, D) through all the hooks but `embed`, for use in another model.
 
         It is causal if the Shape is. `pos` is (T,) or (B, T), and `x` is the layer's input (B, T, C), which only an
-        encoding with a `state` needs. Under a bias it holds all T x T scores, where model.py works in chunks.
+        encoding with a `state` needs. Under a bias or a window it holds all T x T scores.
         """
         H, T, D = self.shape.n_head, q.size(-2), self.shape.head_dim
         fits = q.shape[1:] == (H, T, D) and k.shape[2:] == (T, D)
         require(fits, f"q and k must be (B, {H}, T, {D}), not {tuple(q.shape)} and {tuple(k.shape)}")
-        require(x is not None or not self.overrides("state"), f"{self.name} needs x, the layer's input (B, T, C)")
+        require(x is not None or not self.uses("state"), f"{self.name} needs x, the layer's input (B, T, C)")
         slots = torch.arange(T, device=q.device)
         pos = (slots if pos is None else pos).reshape(-1, T)
         if k.size(1) < H:  # grouped-query attention
             k = k.repeat_interleave(H // k.size(1), 1)
             v = v.repeat_interleave(H // v.size(1), 1)
 
+        causal, window = self.shape.causal, self.attention_window
         q, k = self.rotate(q, k, pos, layer)
-        if not (self.general or self.overrides("distance_bias")):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=self.shape.causal, scale=D**-0.5)
+        q = self.scale_queries(q, count_visible(slots, T, causal, window), layer)
+        if not (self.general or self.uses("distance_bias") or window):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=D**-0.5)
 
         state = None if x is None else self.state(x, layer)
         chunk = Chunk(q.float(), k.float(), pos[:, None, :, None], pos[:, None, None, :], state)
         with torch.autocast(q.device.type, enabled=False):
             logits = self.score(chunk, layer)
-        if self.shape.causal:
-            logits = logits.masked_fill(slots[:, None] < slots, -math.inf)
-        return logits.softmax(-1).type_as(v) @ v
+        visible = is_visible(slots[:, None] - slots, causal, window)
+        return logits.masked_fill(~visible, -math.inf).softmax(-1).type_as(v) @ v
+
+    def in_layer(self, layer: int) -> "Encoding":
+        """The encoding that acts there. Only `ByLayer` has more than one."""
+        return self
+
+    @property
+    def parts(self) -> list["Encoding"]:
+        """The simple encodings that this one is made of, in the order of its string."""
+        return [self]
+
+    def uses(self, hook: str) -> bool:
+        return self.overrides(hook)
 
     @classmethod
     def overrides(cls, hook: str) -> bool:
@@ -264,7 +301,8 @@ class Encoding(nn.Module):
     @classmethod
     def read_option(cls, key: str, text: object) -> Any:
         kinds = cls.option_types()
-        require(key in kinds, f"{cls.name} has no option {key!r}. It has: {', '.join(kinds) or 'none'}")
+        kinds.setdefault("window", int)
+        require(key in kinds, f"{cls.name} has no option {key!r}. It has: {', '.join(kinds)}")
         kind = kinds[key]
         if kind in (int, float):
             try:
@@ -281,7 +319,10 @@ class Encoding(nn.Module):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in self.option_types()}
+        options = {key: getattr(self, key) for key in self.option_types()}
+        if self.attention_window:
+            options["window"] = self.attention_window
+        return options
 
     @property
     def spec(self) -> str:
@@ -313,7 +354,30 @@ def join_spec(name: str, options: dict[str, Any]) -> str:
     return ":".join([name, *(f"{key}={value}" for key, value in options.items())])
 
 
+PLUS = r"(?<![0-9.][eE])\+|\+(?![0-9])"  # but not that of a number such as 1e+6
+
+
+def part_specs(spec: str) -> list[str]:
+    """'rope:base=500+alibi/none' -> ['rope:base=500', 'alibi', 'none']."""
+    return [spec] if spec in ENCODINGS else re.split(f"/|{PLUS}", spec)
+
+
+def part_names(spec: str) -> list[str]:
+    return [split_spec(part)[0] for part in part_specs(spec)]
+
+
+def with_parts(spec: str, parts: Iterable[str]) -> str:
+    """The same combination of other parts."""
+    separators = [] if spec in ENCODINGS else re.findall(f"/|{PLUS}", spec)
+    return "".join(part + separator for part, separator in zip(parts, [*separators, ""]))
+
+
 def build(spec: str, shape: Shape) -> Encoding:
+    if len(part_specs(spec)) > 1:
+        require(all(part_specs(spec)), f"{spec!r} lacks an encoding beside a + or a /")
+        if "/" in spec:
+            return ByLayer(shape, [build(entry, shape) for entry in spec.split("/")])
+        return Sum(shape, [build(part, shape) for part in part_specs(spec)])
     name, options = split_spec(spec)
     if name not in ENCODINGS:
         near = difflib.get_close_matches(name.lower(), ENCODINGS, 1)
@@ -557,6 +621,30 @@ class Kerple(Encoding):
         return -r1 * (r2 * n.abs()).log1p()
 
 
+# ---------------------------------------------------------------------------------------------------- sharpening
+
+
+@register("ssmax")
+class ScalableSoftmax(Encoding):
+    """Multiply q_i by s ln(the number of keys that it sees), with s trained per layer and head (Nakanishi 2025).
+
+    So attention does not spread thin as the context grows. It tells no position from another, and ids play no part.
+    s is stored as a logarithm, and starts where the gain at the training length is `gain`.
+    """
+
+    lr_scale = 0.1
+    gain: float = 1.5
+
+    def setup(self) -> None:
+        require(self.gain > 0, "ssmax:gain must be above 0")
+        s = self.gain / math.log(max(self.shape.block_size, 2))
+        self.log_s = nn.Parameter(torch.full((self.shape.n_layer, self.shape.n_head), math.log(s)))
+
+    def scale_queries(self, q: Tensor, n_keys: Tensor, layer: int) -> Tensor:
+        gain = self.log_s[layer, :, None].float().exp() * n_keys.log()  # (H, T)
+        return (q * gain[..., None]).type_as(q)
+
+
 # ---------------------------------------------------------------------------------------------------- general biases
 
 
@@ -659,3 +747,125 @@ class Fox(Encoding):
         log_f = c.state[..., 0]
         after = log_f.flip(-1).cumsum(-1).flip(-1) - log_f  # summed from the end, so that near keys stay precise
         return after[:, :, None, :] - after[:, :, -c.q.size(2) :, None]
+
+
+# ---------------------------------------------------------------------------------------------------- combinations
+
+
+class Combination(Encoding):
+    """Several encodings as one. `build` makes these from a string, and they have no options of their own."""
+
+    separator = ""
+
+    def __init__(self, shape: Shape, members: list[Encoding]) -> None:
+        super().__init__(shape)
+        self.members: Any = nn.ModuleList(members)
+        self.name = self.separator.join(member.name for member in members)
+        self.general = any(member.general for member in members)
+        self.relative = all(member.relative for member in members)
+        self.causal_only = any(member.causal_only for member in members)
+        self.max_length = min(member.max_length for member in members)
+
+    @property
+    def parts(self) -> list[Encoding]:
+        return [part for member in self.members for part in member.parts]
+
+    @property
+    def spec(self) -> str:
+        return self.separator.join(member.spec for member in self.members)
+
+    def uses(self, hook: str) -> bool:
+        return any(member.uses(hook) for member in self.members)
+
+    def embed(self, x: Tensor, pos: Tensor) -> Tensor:
+        for member in self.members:
+            x = member.embed(x, pos)
+        return x
+
+
+class Sum(Combination):
+    """`rope+alibi`: all the parts in every layer. They act on q and k in the order given, and their biases add up."""
+
+    separator = "+"
+
+    def __init__(self, shape: Shape, members: list[Encoding]) -> None:
+        super().__init__(shape, members)
+        windows = [member.attention_window for member in members if member.attention_window]
+        require(len(windows) < 2, f"{self.name} has two windows in one sum, and a layer has one: keep the smaller")
+        self.attention_window = max(windows, default=0)
+        self.replaces_score = [member.general and member.uses("score") for member in members]
+        require(sum(self.replaces_score) < 2, f"two parts of {self.name} each replace the score, and only one can")
+
+        token = torch.zeros(1, 1, shape.n_embd)
+        states = [member.state(token, 0) for member in members]
+        self.state_widths = [0 if state is None else state.size(-1) for state in states]
+        q = torch.zeros(1, shape.n_head, 1, shape.head_dim)
+        try:
+            self.attend(q, q, q, x=token)
+        except RuntimeError:
+            raise EncodingError(f"one part of {self.name} widens q and k, and another cannot read them so") from None
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        for member in self.members:
+            q, k = member.rotate(q, k, pos, layer)
+        return q, k
+
+    def scale_queries(self, q: Tensor, n_keys: Tensor, layer: int) -> Tensor:
+        for member in self.members:
+            q = member.scale_queries(q, n_keys, layer)
+        return q
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor | None:
+        return total([member.distance_bias(n, layer) for member in self.members])
+
+    def state(self, x: Tensor, layer: int) -> Tensor | None:
+        states = [member.state(x, layer) for member, width in zip(self.members, self.state_widths) if width]
+        return torch.cat(states, -1) if states else None
+
+    def own_chunks(self, c: Chunk) -> list[Chunk]:
+        """The chunk for each part, with that part's own state."""
+        if c.state is None:
+            return [c] * len(self.members)
+        return [replace(c, state=state) for state in c.state.split(self.state_widths, -1)]
+
+    def bias(self, c: Chunk, layer: int) -> Tensor | None:
+        return total([member.bias(own, layer) for member, own in zip(self.members, self.own_chunks(c))])
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        if not any(self.replaces_score):
+            return super().score(c, layer)
+        terms = [
+            member.score(own, layer) if replaces else member.bias(own, layer)
+            for member, own, replaces in zip(self.members, self.own_chunks(c), self.replaces_score)
+        ]
+        logits = total(terms)
+        assert logits is not None
+        return logits
+
+
+def total(terms: list[Tensor | None]) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+class ByLayer(Combination):
+    """`rope:window=32/none`: one entry a layer, repeated over the depth. Its hooks are those of `in_layer(layer)`."""
+
+    separator = "/"
+
+    def __init__(self, shape: Shape, members: list[Encoding]) -> None:
+        super().__init__(shape, members)
+        require(len(members) <= shape.n_layer, f"{self.name} has more entries than the {shape.n_layer} layers")
+        for member in members[1:]:
+            reason = "is added to the tokens once, before the first layer, so it belongs in the first entry"
+            require(not member.uses("embed"), f"{member.name} {reason}")
+        windows = [member.attention_window for member in members]
+        self.attention_window = max(windows) if all(windows) else 0  # the furthest that any layer sees
+
+    def in_layer(self, layer: int) -> Encoding:
+        return self.members[layer % len(self.members)]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor | None = None, layer: int = 0, x: Tensor | None = None
+    ) -> Tensor:
+        return self.in_layer(layer).attend(q, k, v, pos, layer, x)

@@ -23,6 +23,7 @@ from lab.training.optimizer import Optimizer, schedule
 from lab.training.processes import World
 from lab.training.progress import Progress
 from lab.training.run import Run
+from lab.training.scaffold import Scaffold
 from lab.training.signals import deferred_signals
 from lab.training.summary import summarize
 from lab.training.validation import Validation
@@ -49,9 +50,10 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
 
         torch.manual_seed(settings.seed)
         model = run.starting_model(experiment).to(device)
+        scaffold = Scaffold(model, settings)
         loss = Loss(model, settings, world, dtype)
         optimizer = Optimizer(model, settings, dtype)
-        validation = Validation(experiment, world, dtype)
+        validation = Validation(model, experiment, world, dtype)
         run.begin(experiment, optimizer)
 
         loader = experiment.loader()
@@ -62,6 +64,7 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
                 # One update. Its sequences are shared among the processes, and each takes its share in passes.
                 if settings.dropout:  # seeded by the step, so that a resume needs no generator state
                     torch.manual_seed(hash((settings.seed, run.step, world.rank)))
+                scaffold.fade(run.step)
                 step_loss = torch.zeros((), device=device)
                 for batch in passes:
                     with loss.syncing_gradients(batch is passes[-1]):
@@ -86,7 +89,7 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
                     if should_log:
                         progress.log_training(world.sum(step_loss.item()), settings.learning_rate * learning_rate_share)
                     if should_validate:
-                        scores = validation.score(model)
+                        scores = validation.score()
                         run.refuse_divergence(scores.is_finite)
                         progress.log_validation(scores)
                     if should_save:

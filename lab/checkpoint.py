@@ -97,8 +97,9 @@ def read_file(path: Path) -> Any:
 
 def check_encoding(checkpoint: Checkpoint, path: Path) -> None:
     """Name the plugin that is missing. Importing it is the user's decision, since that runs its code."""
-    name, _ = posenc.split_spec(checkpoint["model_config"]["posenc"])
-    if name not in posenc.ENCODINGS:
+    for name in posenc.part_names(checkpoint["model_config"]["posenc"]):
+        if name in posenc.ENCODINGS:
+            continue
         files = ",".join(checkpoint.get("settings", {}).get("plugin", ()))
         advice = f"It was trained with --plugin={files}: give that too" if files else "Give its file as --plugin=FILE"
         raise UserError(f"{path} needs the encoding {name!r}, which is not built in. {advice}.")

@@ -45,6 +45,7 @@ class Settings:
     objective: Literal["causal", "mlm"] = option("causal", "next-token prediction, or masked language modelling")
     random_positions: int = option(0, "train on sorted position ids drawn from below this; 0 means consecutive ids")
     # The optimisation
+    scaffold: float = option(0.0, "help a short run learn to copy, for this share of the updates", high=0.9)
     seed: int = option(0, "of the weights, the batches and dropout", high=2**32 - 1)
     batch_size: int = option(16, "sequences in one forward pass, at most", low=1)
     gradient_accumulation_steps: int = option(1, "a step has batch_size times this many sequences in all", low=1)

@@ -1,9 +1,11 @@
 """Continued training: what a new run takes over from a trained model."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import posenc
 from data.errors import UserError
@@ -41,20 +43,46 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
     return replace(settings.with_defaults(**inherited), posenc=spec)
 
 
+def forerunners(old_names: list[str], names: list[str]) -> list[int | None]:
+    """For each part of the new encoding, the number of the old part that it goes on from: the next of its name."""
+    free = list(range(len(old_names)))
+    found = []
+    for name in names:
+        match = next((i for i in free if old_names[i] == name), None)
+        if match is not None:
+            free.remove(match)
+        found.append(match)
+    return found
+
+
 def inherit_encoding(old_spec: str, asked: str | None, old_block_size: int) -> str:
-    """The same encoding keeps its options, also those that were fitted to the old block_size."""
-    old_name, old_options = posenc.split_spec(old_spec)
-    name, options = posenc.split_spec(asked or old_name)
-    if name != old_name:
-        return posenc.join_spec(name, options)
-    if old_options.get("scaling") == "none" and "train_length" in old_options:  # it may have trained on, longer
-        old_options["train_length"] = str(max(int(old_options["train_length"]), old_block_size))
-    if options.get("scaling") == "none":
-        old_options.pop("factor", None)
-    old_layout = old_options.get("layout")
-    if name != "rope" and options.get("layout", old_layout) != old_layout:
-        raise UserError(f"init_from was trained with {name}:layout={old_layout}, which cannot change.")
-    return posenc.join_spec(name, old_options | options)
+    """A part that stays keeps its options, also those that were fitted to the old block_size."""
+    old_parts = posenc.part_specs(old_spec)
+    old_names = posenc.part_names(old_spec)
+    spec = asked or posenc.with_parts(old_spec, old_names)
+    names = posenc.part_names(spec)
+    parts = []
+    for part, forerunner in zip(posenc.part_specs(spec), forerunners(old_names, names)):
+        name, options = posenc.split_spec(part)
+        if forerunner is not None:
+            _, old_options = posenc.split_spec(old_parts[forerunner])
+            if names != old_names:  # a window belongs to the arrangement of the parts
+                old_options.pop("window", None)
+            old_layout = old_options.get("layout")
+            is_convertible = names == old_names == ["rope"]
+            if options.get("layout", old_layout) != old_layout and not is_convertible:
+                raise UserError(f"init_from was trained with {name}:layout={old_layout}, which cannot change here.")
+            options = inherit_options(old_options, options, old_block_size)
+        parts.append(posenc.join_spec(name, options))
+    return posenc.with_parts(spec, parts)
+
+
+def inherit_options(old: dict[str, str], new: dict[str, str], old_block_size: int) -> dict[str, str]:
+    if old.get("scaling") == "none" and "train_length" in old:  # it may have trained on, longer
+        old["train_length"] = str(max(int(old["train_length"]), old_block_size))
+    if new.get("scaling") == "none":
+        old.pop("factor", None)
+    return old | new
 
 
 def convert_rope(model: GPT, layout: str) -> GPT:
@@ -92,24 +120,32 @@ def take_weights(model: GPT, source: Checkpoint) -> str:
     if isinstance(before, posenc.Rope) and isinstance(after, posenc.Rope) and before.layout != after.layout:
         notes.append(f"reordered q and k from the {before.layout} pairing to {after.layout}")
         old = convert_rope(old, after.layout)
-    weights = dict(old.named_parameters())
+    for name, weight in model.named_parameters():
+        if not name.startswith("posenc."):
+            weight.copy_(old.get_parameter(name))
+
     if before.name != after.name:
         notes.append(f"replaced the encoding {before.name} by {after.name}")
-        for name, _ in before.named_parameters(prefix="posenc"):
-            notes.append(f"dropped {name}")
-            del weights[name]
+    matches = forerunners([part.name for part in before.parts], [part.name for part in after.parts])
+    for i, part in enumerate(before.parts):
+        if i not in matches:
+            notes += [f"dropped {part.name}.{name}" for name, _ in part.named_parameters()]
+    for part, match in zip(after.parts, matches):
+        old_weights = {} if match is None else dict(before.parts[match].named_parameters())
+        notes += take_part(part, old_weights)
+    return "; ".join(notes)
 
-    for name, new in model.named_parameters():
-        weight = weights.get(name)
+
+def take_part(part: posenc.Encoding, old_weights: Mapping[str, Tensor]) -> Iterator[str]:
+    for name, new in part.named_parameters():
+        weight = old_weights.get(name)
         if weight is not None and weight.shape == new.shape:
             new.copy_(weight)
-            if name.startswith("posenc."):
-                notes.append(f"kept {name}")
-        elif weight is not None and isinstance(after, posenc.Learned):
+            yield f"kept {part.name}.{name}"
+        elif weight is not None and isinstance(part, posenc.Learned):
             rows = min(len(weight), len(new))
             new.mul_(weight.std())  # new rows start on the scale of the trained ones
             new[:rows] = weight[:rows]
-            notes.append(f"kept {rows} rows of {name}, with {len(new) - rows} new")
+            yield f"kept {rows} rows of {part.name}.{name}, with {len(new) - rows} new"
         else:
-            notes.append(f"started {name} afresh")
-    return "; ".join(notes)
+            yield f"started {part.name}.{name} afresh"

@@ -73,7 +73,7 @@ def test_101_tokens_in_windows_of_16_are_100_targets_of_equal_weight(tmp_path):
         x = torch.arange(a, min(a + 16, 100))
         nats -= model(x[None])[0].double().log_softmax(-1)[range(len(x)), x + 1].sum().item()
     experiment = Experiment(Settings(block_size=16, batch_size=2), corpus, model.config)
-    scores = Validation(experiment, World(CPU), torch.float32).score(model.train())
+    scores = Validation(model.train(), experiment, World(CPU), torch.float32).score()
     assert (scores.val_loss, scores.val_bpb) == pytest.approx((nats / 100, nats / 100 / math.log(2)), rel=1e-6)
     assert model.training
 
@@ -124,7 +124,7 @@ def test_muon_moves_as_torchs_does(shape):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_every_parameter_has_exactly_one_optimizer(optimizer):
-    for name in ENCODINGS:
+    for name in (*ENCODINGS, "t5+kerple/fox"):
         model = randomised(name, bias=True)
         groups = [group for o in optimizers_for(model, Settings(optimizer=optimizer)) for group in o.param_groups]
         assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))

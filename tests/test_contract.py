@@ -28,6 +28,13 @@ SPECS = [
     "rope:rerope=3",
     "rope:rerope=3:layout=half:partial=0.5:skip_every=2:scaling=yarn:factor=2",
     *(f"rope:scaling={scaling}:factor=4" for scaling in ("linear", "ntk", "yarn", "llama3")),
+    *(f"{name}+alibi" for name in NAMES),
+    *(f"{name}:window=3/rope:window=5" for name in NAMES),
+    "rope:window=4/ssmax",
+    "rope:base=1e+6+t5:window=4+ssmax",
+    "learned+rope/kerple:window=2",
+    "fox+cope+fox+shaw",
+    "pope+fox/xpos",
 ]
 LLAMA = {"n_kv_head": 2, "mlp": "swiglu", "norm": "rmsnorm", "qk_norm": False, "tie_embeddings": True}
 OPTIONS = [
@@ -37,9 +44,11 @@ OPTIONS = [
     ("rope:layout=half", LLAMA),
     ("learned", {"bias": True, "mlp": "gelu"}),
     ("rope", {"window": 1}),
+    ("rope:window=3/ssmax", {"window": 5, "logn": True, "block_size": 4, "n_layer": 3}),
 ]
-UNMASKED = [spec for spec in SPECS if not posenc.ENCODINGS[spec.split(":")[0]].causal_only]
-RELATIVE = [spec for spec in SPECS if posenc.ENCODINGS[spec.split(":")[0]].relative]
+BUILT = {spec: posenc.build(spec, GPTConfig(**TINY).shape) for spec in SPECS}
+UNMASKED = [spec for spec in SPECS if not BUILT[spec].causal_only]
+RELATIVE = [spec for spec in SPECS if BUILT[spec].relative]
 IDX = tokens(2, 12)
 POS = torch.tensor([[0, 1, 3, 4, 5, 7, 8, 9, 11, 12, 14, 15], [2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 15]])
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -154,7 +163,7 @@ def test_checkpoint_round_trip(spec, config, tmp_path):
     model = randomised(spec, **config)
     checkpoint.save(checkpoint.pack(model, ByteTokenizer()), tmp_path / "ckpt.pt")
     loaded, _ = checkpoint.load_model(tmp_path)
-    assert loaded.posenc.options == model.posenc.options
+    assert loaded.posenc.spec == model.posenc.spec
     assert torch.equal(loaded(IDX), model(IDX))
 
 
@@ -175,10 +184,10 @@ def test_relative_encodings_see_distances_alone(spec, config):
     assert differs(model(IDX, pos * 2), model(IDX))
 
 
-@pytest.mark.parametrize("spec", UNMASKED)
+@pytest.mark.parametrize("spec", [spec for spec in UNMASKED if "window" not in spec])  # a window follows the slots
 def test_without_a_mask_only_the_encoding_sees_order(spec):
     model, order = randomised(spec, causal=False), torch.tensor([3, 0, 7, 1, 11, 5, 2, 9, 4, 10, 8, 6])
-    if spec == "none":
+    if spec in ("none", "ssmax"):
         same(model(IDX[:, order]), model(IDX)[:, order])
     else:
         assert differs(model(IDX[:, order]), model(IDX)[:, order])

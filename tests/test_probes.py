@@ -214,12 +214,13 @@ def test_the_four_terms_add_up_to_the_real_attention(config):
 @torch.no_grad()
 def test_score_by_distance():
     assert internals.score_by_distance(randomised("alibi"), 3)[0].tolist() == pytest.approx([0, -0.25, -0.5], abs=1e-5)
+    assert internals.score_by_distance(randomised("alibi:window=2/rope"), 3).shape == (4, 2)
     assert all(internals.score_by_distance(randomised(name), 16).isfinite().all() for name in ENCODINGS)
 
 
 @pytest.mark.parametrize(
     ("name", "drawn"),
-    [("learned", "attention similarity table terms"), ("fox", "attention score"), ("none", "attention")],
+    [("learned", "attention similarity table terms"), ("fox", "attention score"), ("learned+alibi/ssmax", "attention score similarity table"), ("none", "attention")],
 )
 def test_inspect_draws_what_applies(tmp_path, name, drawn):
     rows = list(inspect(probe_input(name, samples=1), tmp_path))

@@ -35,6 +35,7 @@ def assert_same_losses(a, b, tolerance=2e-4):
 def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
     # 9 sequences: one process takes 4 passes and the other 5.
     settings = {"batch_size": 1, "gradient_accumulation_steps": 9, "eval_interval": 5, "posenc": "t5", "grad_clip": 0.5}
+    settings["scaffold"] = 0.9
     train(tmp_path / "one", text, **settings | {"batch_size": 9, "gradient_accumulation_steps": 1})
     train_process(tmp_path / "two", text, launcher=torchrun(2), stop_at=15, **settings)
     train(tmp_path / "two", text, **settings | {"batch_size": 3, "gradient_accumulation_steps": 3})
@@ -43,9 +44,10 @@ def test_two_processes_equal_one_and_resume_as_one(tmp_path, text):
 
 @pytest.mark.slow
 def test_compiled_runs_equal_an_eager_one(tmp_path, text):
-    train(tmp_path / "eager", text, compile="false")
+    settings = {"posenc": "rope:window=8/ssmax", "scaffold": 0.5}
+    train(tmp_path / "eager", text, compile="false", **settings)
     for name, launcher in (("alone", ()), ("ddp", torchrun(2))):
-        assert ", compiled" in train_process(tmp_path / name, text, compile="true", launcher=launcher).err
+        assert ", compiled" in train_process(tmp_path / name, text, compile="true", launcher=launcher, **settings).err
         assert_same_losses(tmp_path / "eager", tmp_path / name)
         saved = load(tmp_path / name)
         GPT(GPTConfig(**saved["model_config"])).load_state_dict(saved["model"], strict=True)

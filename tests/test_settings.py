@@ -102,6 +102,8 @@ def test_bad_config_files(tmp_path, source, words):
         ({"posenc": "fox", "objective": "mlm"}, "only in causal form"),
         ({"random_positions": 8}, "at least block_size"),
         ({"random_positions": 64, "posenc": "learned"}, "the 32 positions of learned"),
+        ({"scaffold": 0.4, "n_layer": 1}, "two layers"),
+        ({"scaffold": 0.4, "objective": "mlm"}, "objective=mlm"),
         ({"learning_rate": 0}, "learning_rate"),
     ],
 )
@@ -110,9 +112,9 @@ def test_settings_that_cannot_work_are_refused_by_name(text, changes, words):
         plan(tiny(data=text, **changes), None, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("size", ["rope", "gpu", "gpt2_124m", "recall"])
+@pytest.mark.parametrize("size", ["rope", "gpu", "gpt2_124m", "recall", "reach"])
 def test_every_encoding_has_a_preset_that_combines_with_every_size(size):
-    presets = [*posenc.ENCODINGS, "rerope", "p_rope", "rope_partial", "rope_skip"]
+    presets = [*posenc.ENCODINGS, "rerope", "p_rope", "rope_partial", "rope_skip", "local_global"]
     for name in presets:
         s = parse([size, name] if size == "rope" else [name, size])
         config = GPTConfig(block_size=s.block_size, n_layer=s.n_layer, n_head=s.n_head, n_embd=s.n_embd)

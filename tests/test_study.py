@@ -139,14 +139,15 @@ def test_killed_and_sharded_studies_equal_an_uninterrupted_one(tmp_path, text):
         return flags(**small(tmp_path / name, text, posenc="rope,t5", seed="0,1", max_iters=120, checkpoint_interval=5))
 
     run("ablate", *command("whole"))
-    for number, pattern, status in ((signal.SIGKILL, "ckpt.pt", -9), (signal.SIGTERM, "eval/study-*.json", 130)):
+    # The killed study's worker lives on, and finishes the first job.
+    for number, pattern, status in ((signal.SIGKILL, "*/ckpt.pt", -9), (signal.SIGTERM, "t5*/eval/study-*.json", 130)):
         process = start("ablate", *command("killed"), "--jobs=1")
         try:
-            wait_for(lambda pattern=pattern: list(tmp_path.glob(f"killed/runs/*/{pattern}")), process)
+            wait_for(lambda pattern=pattern: list(tmp_path.glob(f"killed/runs/{pattern}")), process)
         finally:
             process.send_signal(number)
         finish(process, status)
-    assert "3 of 4 runs to do" in run("ablate", *command("killed")).err
+    assert "2 of 4 runs to do" in run("ablate", *command("killed")).err
     for shard in [start("ablate", *command("shards"), f"--shard={i}/2") for i in range(2)]:
         assert "2 of 4 runs to do" in finish(shard).err
     assert not (tmp_path / "shards/results.csv").exists()

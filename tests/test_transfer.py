@@ -32,8 +32,11 @@ def continued(text, posenc, /, **given):
         ("rope:layout=half", {"posenc": "rope"}, "kept all"),
         ("rope", {"posenc": "rope:layout=half"}, "from the interleaved pairing to half"),
         ("sinusoidal:layout=half", {"posenc": "sinusoidal"}, "kept all"),
-        ("t5", {"block_size": 256}, "kept posenc.table"),
-        ("learned", {"block_size": 64}, "kept 16 rows of posenc.table, with 48 new"),
+        ("rope:window=4/ssmax", {"block_size": 64}, "kept ssmax.log_s"),
+        ("rope:base=500", {"posenc": "t5+rope"}, "started t5.table afresh"),
+        ("t5+kerple", {"posenc": "kerple+none+t5"}, "kept t5.table"),
+        ("t5", {"block_size": 256}, "kept t5.table"),
+        ("learned", {"block_size": 64}, "kept 16 rows of learned.table, with 48 new"),
     ],
 )
 def test_the_new_model_starts_as_the_old_function(text, posenc, given, said):
@@ -44,7 +47,7 @@ def test_the_new_model_starts_as_the_old_function(text, posenc, given, said):
 
 def test_dropping_the_encoding_keeps_the_trunk(text):
     old, new, said = continued(text, "learned", posenc="none")
-    assert "replaced the encoding learned by none; dropped posenc.table" in said
+    assert "replaced the encoding learned by none; dropped learned.table" in said
     assert all(torch.equal(p, old.get_parameter(name)) for name, p in new.named_parameters())
 
 

@@ -6,3 +6,4 @@ n_embd = 96
 block_size = 64
 eval_interval = 100
 eval_tokens = 24576
+probes = ["length", "position", "chunked", "order", "pairs", "recall", "decode", "inspect"]  # too small for hits

@@ -62,9 +62,8 @@ class Extension:
         input, not the model. Where a method changes nothing, the model itself comes back.
         """
         config = self.change_config(model.config, length)
-        options = self.change_options(model.posenc, length)
-        if config != model.config or options != model.posenc.options:
-            spec = posenc.join_spec(model.posenc.name, options)
+        spec = self.change_spec(model.posenc, length)
+        if config != model.config or spec != model.posenc.spec:
             model = with_config(model, replace(config, posenc=spec))
         limit = model.posenc.max_length
         posenc.require(self.name == "crop" or length <= limit, f"{model.posenc.name} has only {limit} positions")
@@ -80,8 +79,19 @@ class Extension:
             return replace(config, logn=length > config.block_size)
         return config
 
+    def change_spec(self, encoding: posenc.Encoding, length: int) -> str:
+        """For the methods that are options of an encoding. They act on each part that takes them, and one must."""
+        specs, refusals = [], []
+        for part in encoding.parts:
+            try:
+                specs.append(posenc.join_spec(part.name, self.change_options(part, length)))
+            except posenc.EncodingError as refusal:
+                specs.append(part.spec)
+                refusals.append(str(refusal))
+        posenc.require(len(refusals) < len(specs), "; ".join(dict.fromkeys(refusals)))
+        return posenc.with_parts(encoding.spec, specs)
+
     def change_options(self, encoding: posenc.Encoding, length: int) -> dict[str, Any]:
-        """For the methods that are options of an encoding."""
         if self.name == "rerope":
             posenc.require("rerope" in encoding.options, f"rerope applies to rope, not to {encoding.name}")
             return encoding.options | {"rerope": int(self.option) or encoding.shape.block_size // 2}

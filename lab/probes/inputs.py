@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from data.corpus import Tokens
+from data.corpus import Split, Tokens
 from data.errors import UserError
 from data.loader import Ids, examples
 from data.tokenizer import Tokenizer
@@ -75,6 +75,7 @@ class ProbeInput:
     samples: int = SAMPLES  # long windows; probes on short ones take a fixed multiple
     batch_tokens: int = BATCH_TOKENS
     synthetic: bool = False  # the recall task
+    training: Split | None = None  # the rest of the same text, if the model was trained on that
     progress: Callable[[int], object] | None = None
 
     @property

@@ -30,11 +30,11 @@ def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
     model = probe.model
     encoding = model.posenc
     L = probe.block_size
-    is_added = encoding.overrides("embed")
+    is_added = encoding.uses("embed")
 
     table = internals.position_table(model, L)
     if table is None:
-        yield Row("inspect", "table", 0, note=f"{encoding.name} has no vector for a position")
+        yield Row("inspect", "table", 0, note=f"{encoding.in_layer(0).name} has no vector for a position")
     else:
         table_picture(table, is_added, folder)
         similarity_picture(table, folder)
@@ -43,12 +43,15 @@ def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
     if scores.any():
         score_picture(scores, L, folder)
     else:
-        yield Row("inspect", "score", 0, note=f"{encoding.name} adds nothing inside attention")
+        yield Row("inspect", "score", 0, note="the first layer's score does not depend on distance")
 
     size = min(L, longest(probe.documents), 512)
     inputs, _ = probe.spans(probe.samples, size, apart=size).examples(model)
     attention_picture(internals.attention_by_distance(model, torch.from_numpy(inputs)), folder)
-    if is_added:
+    first = encoding.in_layer(0)
+    if is_added and (first.general or any(map(first.uses, ("rotate", "scale_queries", "distance_bias")))):
+        yield Row("inspect", "terms", 0, note=f"{first.name} also acts inside attention, so the score has more terms")
+    elif is_added:
         terms = internals.four_terms(model, torch.from_numpy(inputs[0, :64]))
         terms_picture(terms, model.config.causal, folder)
     else:

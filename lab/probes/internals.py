@@ -1,21 +1,21 @@
 """Numbers from inside a model, for the pictures of `inspect`. They go through the hooks, so any encoding has them."""
 
-import copy
 import math
+from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import GPT, Block
+from model import GPT, Attention, Block
 from posenc import Chunk
 
 
 def position_table(model: GPT, length: int) -> Tensor | None:
     """(length, channels): what is added to a token at each position, or else what a query of ones is turned into."""
-    encoding = model.posenc
+    encoding = model.posenc.in_layer(0)
     pos = torch.arange(length)[None]
-    if encoding.overrides("embed"):
+    if encoding.uses("embed"):
         return encoding.embed(torch.zeros(1, length, model.config.n_embd), pos)[0]
     ones = torch.ones(1, model.config.n_head, length, encoding.shape.head_dim)
     q, _ = encoding.rotate(ones, ones, pos, 0)
@@ -31,42 +31,44 @@ def similarity_by_offset(table: Tensor) -> Tensor:
 
 
 def score_by_distance(model: GPT, length: int) -> Tensor:
-    """(H, length): the first layer's logit when every query and key is all ones, relative to that at distance 0."""
-    encoding = model.posenc
+    """(H, distances seen): the first layer's logit for queries and keys of all ones, relative to distance 0."""
+    encoding = model.posenc.in_layer(0)
+    length = min(length, encoding.attention_window or length)
     pos = torch.arange(length)[None]
     ones = torch.ones(1, model.config.n_head, length, encoding.shape.head_dim)
     q, k = encoding.rotate(ones, ones, pos, 0)
+    q = encoding.scale_queries(q, pos[0] + 1, 0)
     state = encoding.state(torch.zeros(1, length, model.config.n_embd), 0)
     last_query = Chunk(q[:, :, -1:], k, pos[:, None, -1:, None], pos[:, None, None], state)
     scores = encoding.score(last_query, 0)[0, :, 0]
     return scores.flip(-1) - scores[:, -1:]
 
 
+def attention_weights(model: GPT, tokens: Tensor) -> Tensor:
+    """(layers, H, T, T) for one window (T,). Values that are an identity matrix make attention give its weights."""
+    weights = []
+    identity = torch.eye(len(tokens)).expand(1, model.config.n_kv_head, -1, -1)
+
+    def record(attention: Attention, arguments: tuple[Tensor, ...]) -> None:
+        x = arguments[0]
+        q, k, _ = attention.heads(x)
+        weights.append(model.posenc.attend(q, k, identity, layer=attention.layer, x=x)[0])
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, Attention):
+                hooks.enter_context(module.register_forward_pre_hook(record))
+        model.hidden(tokens[None])
+    return torch.stack(weights)
+
+
 def attention_by_distance(model: GPT, inputs: Tensor) -> Tensor:
     """(layers, H, T / 2): the mean weight on the key that far back, for the queries in the windows' second halves."""
-    encoding = model.posenc
-    half = inputs.size(1) // 2
-    total = torch.zeros(model.config.n_layer, model.config.n_head, half)
-
-    def recording(c: Chunk, layer: int) -> Tensor:
-        scores = encoding.score(c, layer)
-        n = c.distance[0, 0]
-        logits = scores.masked_fill(n < 0, -math.inf) if model.config.causal else scores
-        weights = logits.softmax(-1).sum(0)
-        counted = (n >= 0) & (n < half) & (c.q_pos[0, 0] >= inputs.size(1) - half)
-        total[layer].index_add_(1, n[counted], weights[:, counted])
-        return scores
-
-    spy = copy.copy(encoding)
-    spy.general = True  # the fused kernels never show their weights
-    spy.score = recording  # type: ignore[method-assign]
-    model.posenc = spy
-    try:
-        for window in inputs:
-            model.hidden(window[None])
-    finally:
-        model.posenc = encoding
-    return total / (len(inputs) * half)
+    T = inputs.size(1)
+    queries = torch.arange(T - T // 2, T)[:, None]
+    keys = queries - torch.arange(T // 2)  # (queries, distances)
+    by_window = [attention_weights(model, window)[:, :, queries, keys].mean(2) for window in inputs]
+    return torch.stack(by_window).mean(0)
 
 
 def split_norm(parts: Tensor, centred: bool, eps: float) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from data.loader import IGNORE
+from data.loader import IGNORE, Ids
 from lab.inference.scoring import Floats, Window
 from lab.probes.inputs import ProbeInput
 from lab.probes.rows import Row
@@ -40,7 +40,7 @@ def length(probe: ProbeInput) -> Iterator[Row]:
 
 
 def tail_losses(probe: ProbeInput, model: GPT, examples: list[Window], targets: int, context: int) -> list[Floats]:
-    """For each example, the loss of its last `targets` under that context length."""
+    """For each example, the losses of its last `targets` under that context length, in the order of the text."""
     windows = [window for example in examples for window in tail_windows(example, targets, context)]
     return by_span(probe.score(windows, model), len(examples))
 
@@ -55,7 +55,13 @@ def tail_windows(example: Window, targets: int, context: int) -> list[Window]:
         start = end - context
         is_scored = np.arange(start, end) >= max(end - per_window, first_target)
         windows.append((inputs[start:end], np.where(is_scored, all_targets[start:end], IGNORE)))
-    return windows
+    return windows[::-1]
+
+
+def tail_contexts(targets: int, context: int) -> Ids:
+    """How many tokens each target has before it in those windows."""
+    from_end = np.arange(targets)[::-1]
+    return context - from_end % max(1, context // 4)
 
 
 def by_span(values: list[Floats], n_spans: int) -> list[Floats]:

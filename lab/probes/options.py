@@ -11,7 +11,7 @@ from lab.inference.extend import METHODS
 from lab.options import option
 from lab.plugins import plugin_option
 
-Probe = Literal["length", "position", "chunked", "order", "pairs", "recall", "decode", "inspect"]
+Probe = Literal["length", "position", "chunked", "order", "pairs", "recall", "hits", "decode", "inspect"]
 PROBES: tuple[Probe, ...] = get_args(Probe)
 SAMPLES = 24
 

@@ -120,7 +120,7 @@ def probe_figure(
     title, x_name = TITLES[probe]
     if arm:
         title = f"{arm}: {title}"
-    if probe == "recall" and unit != "accuracy":
+    if probe.startswith(("recall", "hits")) and unit != "accuracy":
         unit = "nats/token gained"
     counts_tokens = probe in ("length", "position", "chunked", "recall")
     with figure(path) as (_, [[axes]]):
@@ -141,7 +141,7 @@ def draw_probes(
     probes: Sequence[str], new: Sequence[Row], stored: Sequence[Row], block_size: int, folder: Path
 ) -> None:
     """A figure for each probe of one model, with a curve for each variant, from all rows on the new rows' targets."""
-    for probe in probes:
+    for probe in dict.fromkeys(row.probe for row in new if row.probe.partition("_")[0] in probes):
         targets = {row.targets for row in new if row.probe == probe}
         rows = [row for row in stored if row.probe == probe and row.targets in targets]
         curves = []

@@ -24,14 +24,12 @@ CANNOT = "this model cannot recall even inside its training length, so these row
 
 def recall(probe: ProbeInput) -> Iterator[Row]:
     L = probe.block_size
-    size = min(16, L // 4)
-    longest_window = min(max(*probe.lengths, L), probe.reach)
-    distances = [x for x in (L * 2**k // 4 for k in range(20)) if x + size <= longest_window]
-    if not probe.model.config.causal or size < 2 or not distances:
+    size, distances = size_and_distances(probe)
+    if not distances:
         note = "recall needs a causal model, and a block_size and a text of 8 tokens or more"
         yield Row("recall", "plain", 0, note=note)
         return
-    spans = random_spans(probe) if probe.synthetic else probe.spans(max(2, probe.samples), probe.reach, apart=size)
+    spans = recall_spans(probe, size)
     texts = np.stack(spans.tokens).astype(np.int64)
     unit = "accuracy" if probe.synthetic else "nats/token"
 
@@ -56,7 +54,28 @@ def recall(probe: ProbeInput) -> Iterator[Row]:
             yield Row("recall", "chance", distance, 1 / len(SYMBOLS), unit=unit, targets=spans.hash)
 
 
-def random_spans(probe: ProbeInput) -> Spans:
+def copy_gain(probe: ProbeInput) -> float | None:
+    """The value at the shortest distance, a quarter of the training length. None where the probe does not apply."""
+    size, distances = size_and_distances(probe)
+    if not distances:
+        return None
+    texts = np.stack(recall_spans(probe, size).tokens).astype(np.int64)
+    return float(np.concatenate(recall_at(probe, texts, size, distances[0], Extension())).mean())
+
+
+def size_and_distances(probe: ProbeInput) -> tuple[int, list[int]]:
+    """The span's size, and the distances that fit: none, where the probe does not apply."""
+    L = probe.block_size
+    size = min(16, L // 4)
+    if size < 2 or not probe.model.config.causal:
+        return size, []
+    longest_window = min(max(*probe.lengths, L), probe.reach)
+    return size, [x for x in (L * 2**k // 4 for k in range(20)) if x + size <= longest_window]
+
+
+def recall_spans(probe: ProbeInput, size: int) -> Spans:
+    if not probe.synthetic:
+        return probe.spans(max(2, probe.samples), probe.reach, apart=size)
     symbols = symbol_ids(probe.tokenizer).astype(np.uint32)
     spans = Spans()
     for i in range(2 * probe.samples):

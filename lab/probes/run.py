@@ -11,6 +11,8 @@ from lab.inference.extend import USUAL_METHODS, Extension
 from lab.inference.scoring import BATCH_TOKENS
 from lab.probes.chunked import chunked
 from lab.probes.decode import decode
+from lab.probes.held_out import HeldOut
+from lab.probes.hits import hits
 from lab.probes.inputs import ProbeInput, choose_lengths, halves, longest, usual_lengths
 from lab.probes.inspect import inspect
 from lab.probes.length import length
@@ -30,12 +32,13 @@ MEASURES: dict[str, Callable[[ProbeInput], Iterator[Row]]] = {
     "order": order,
     "pairs": pairs,
     "recall": recall,
+    "hits": hits,
     "decode": decode,
 }
 
 
 def probe_input(
-    model: GPT, tokenizer: Tokenizer, documents: list[Tokens], options: EvalOptions, pretrained: bool, synthetic: bool
+    model: GPT, tokenizer: Tokenizer, text: HeldOut, options: EvalOptions, pretrained: bool
 ) -> tuple[ProbeInput, list[Row]]:
     """The options with their defaults, which are smaller for a pretrained model; and rows for what the text lacks."""
     L = model.config.block_size
@@ -46,12 +49,13 @@ def probe_input(
         extensions=[Extension.parse(spec) for spec in methods],
         samples=options.samples or (4 if pretrained else SAMPLES),
         batch_tokens=options.batch_size * L or BATCH_TOKENS,
-        synthetic=synthetic,
+        synthetic=text.synthetic,
+        training=text.training,
     )
     if not options.chosen_probes:
         return probe, []
 
-    probe.documents = halves(documents)[1] if options.half else documents
+    probe.documents = halves(text.documents)[1] if options.half else text.documents
     usual = usual_lengths(L, 4 if pretrained else 16)
     probe.lengths, probe.reach = choose_lengths(probe.documents, usual, options.lengths, options.reach)
     if "length" not in options.chosen_probes or options.lengths or options.reach:

@@ -28,6 +28,10 @@ def tables(rows: Sequence[Row]) -> str:
 def probe_lines(probe: str, rows: list[Row]) -> Iterator[str]:
     """Its title, its values with x down and variants across, and its notes."""
     title, x_name = TITLES[probe]
+    if probe == "verdict":
+        yield f"{probe}: {title}"
+        yield from (f"  {row.variant}: it {row.note}" for row in rows)
+        return
     scored = [row for row in rows if row.value is not None]
     yield f"{probe}: {title} [{scored[0].unit}]" if scored else f"{probe}: {title}"
 

@@ -11,9 +11,17 @@ from lab.study.results import Arm, band
 from lab.study.tables import Measure
 
 SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # and otherwise plain
+METRICS = {
+    "train_loss": "Training loss",
+    "val_loss": "Validation loss",
+    "copy_gain": "Recall at a quarter of the training length",
+}
 CAPTIONS = {
     "length": "The same targets at every length, with no extension method. Lower is better.",
     "recall": "A span returns after this distance. Only a score above zero or chance shows that it was used.",
+    "hits": "Real text, with nothing planted. Above zero, the model gains from what lies that far back.",
+    "hits_near": "The price of a long context, on repeats that crop sees too. Below zero is a loss.",
+    "hits_other": "The price of a long context, on tokens that repeat nothing rare. Below zero is a loss.",
     "order": "The far context is shuffled by word. Zero means that its order does not matter to the model.",
     "pairs": "How often the real sentence is the likelier one.",
     "position": "Each point is the mean over the stretch that ends there, so each has other targets.",
@@ -45,11 +53,14 @@ def probe_pictures(arms: list[Arm], folder: Path) -> dict[str, Picture]:
 
 
 def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Picture]:
-    for metric, title in (("train_loss", "Training loss"), ("val_loss", "Validation loss")):
-        curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in arms if arm.finished]
+    for metric, title in METRICS.items():
+        logged = [arm for arm in arms if metric in arm.metrics]
+        if not logged:
+            continue
+        curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in logged]
         path = folder / f"{metric}.png"
         with plots.figure(path) as (_, [[axes]]):
-            plots.draw(axes, curves, log_x=False, markers=metric == "val_loss")
+            plots.draw(axes, curves, log_x=False, markers=metric != "train_loss")
             axes.set(title=title, xlabel="updates", ylabel="nats/token")
         yield Picture(path)
 

@@ -11,11 +11,26 @@ from lab.study.tables import SHUFFLE, Measure, direction, far_measure, loss_at, 
 
 
 def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
+    yield from verdicts(arms)
     yield from against_baseline(arms, baseline, "loss at the training length", loss_at(1))
     yield from against_baseline(arms, baseline, *far_measure(arms))
     yield from lengths_held(arms)
     yield from recall_reached(arms)
     yield from shuffling_costs(arms)
+    yield from scaffolds(arms)
+
+
+def verdicts(arms: list[Arm]) -> Iterator[str]:
+    for arm in arms:
+        if arm.finished and arm.verdict():
+            yield f"{arm.name} {arm.verdict()}."
+
+
+def scaffolds(arms: list[Arm]) -> Iterator[str]:
+    for share in sorted({arm.settings.scaffold for arm in arms} - {0}):
+        names = [arm.name for arm in arms if arm.settings.scaffold == share]
+        who = "Every arm" if len(names) == len(arms) else ", ".join(names)
+        yield f"{who} had a scaffold for copying in the first {share:.0%} of its updates, and none when it was scored."
 
 
 def against_baseline(arms: list[Arm], baseline: Arm, name: str, key: Measure) -> Iterator[str]:
@@ -96,7 +111,7 @@ def caveats(arms: list[Arm], parameters: dict[str, int], tuned: bool) -> Iterato
         )
     else:
         yield "One seed gives no interval, so any difference here may be chance."
-    yield "A model that ignores its context is flat at every length. Only recall shows that far context is used."
+    yield "A model that ignores its context is flat at every length. Only recall and hits show a use of far context."
     if tuned:
         yield "Each arm's learning rate was chosen on one half of the held-out text, and the probes read the other."
     else:

@@ -51,7 +51,9 @@ class Job:
 
     @property
     def failure(self) -> str:
-        return self.failure_file.read_text(encoding="utf-8") if self.failure_file.exists() else ""
+        if self.rows_file.exists() or not self.failure_file.exists():  # another copy of the study may have succeeded
+            return ""
+        return self.failure_file.read_text(encoding="utf-8")
 
     @property
     def finished(self) -> bool:
@@ -108,12 +110,12 @@ def plan_runs(runs: list[Run], device: torch.device) -> list[Experiment]:
 
 
 def check_workers_can_build(spec: str) -> None:
-    name, _ = posenc.split_spec(spec)
-    if not is_from_a_file(posenc.ENCODINGS[name]):
-        raise UserError(
-            f"{name} is registered in this process alone, and each run has a process of its own. "
-            "Put its class in a file, and give that as plugin."
-        )
+    for name in posenc.part_names(spec):
+        if not is_from_a_file(posenc.ENCODINGS[name]):
+            raise UserError(
+                f"{name} is registered in this process alone, and each run has a process of its own. "
+                "Put its class in a file, and give that as plugin."
+            )
 
 
 def probing(study: Study, experiment: Experiment, block_sizes: set[int]) -> EvalOptions:

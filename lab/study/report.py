@@ -13,6 +13,8 @@ from lab.inference.generate import short_sample
 from lab.probes.inputs import ProbeInput
 from lab.probes.inspect import inspect
 from lab.probes.recall import ENOUGH
+from lab.probes.rows import TITLES
+from lab.probes.verdict import RULE
 from lab.settings import EXPERIMENT
 from lab.study import charts, findings, tables
 from lab.study.document import Document, Picture
@@ -51,7 +53,7 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     answers = list(findings.findings(arms, baseline))
     problems = list(findings.problems(arms))
     pictures = charts.probe_pictures(arms, figures)
-    leading = ("length", "recall")
+    leading = ("length", "recall", "hits", "order")
 
     page = Document(study.options.question or f"Ablation: {study.folder.resolve().name}")
     page.bullets(answers)
@@ -64,6 +66,7 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     page.paragraph(BANDS)
     page.heading("What this can and cannot show")
     page.bullets(findings.caveats(arms, insides.parameters, study.tunes))
+    add_far_context(page, arms)
     add_differences(page, arms, baseline, figures)
     if study.tunes:
         page.heading("Learning rates")
@@ -105,6 +108,16 @@ def look_inside(study: Study, arms: list[Arm], figures: Path) -> Insides:
     return insides
 
 
+def add_far_context(page: Document, arms: list[Arm]) -> None:
+    page.heading("Past the training length")
+    page.paragraph(f"The verdicts follow one rule, on the means over seeds. {RULE}")
+    page.table(tables.crop_table(arms))
+    for probe in ("recall", "hits", "hits_near", "hits_other"):
+        if any(len(arm.by_x(probe)) for arm in arms):
+            page.heading(TITLES[probe][0], 3)
+            page.table(tables.by_x_table(arms, probe))
+
+
 def add_differences(page: Document, arms: list[Arm], baseline: Arm, figures: Path) -> None:
     page.heading("Differences, paired by seed")
     pictures = []
@@ -120,7 +133,7 @@ def add_extension_methods(page: Document, arms: list[Arm], figures: Path) -> Non
     page.heading("Extension methods")
     page.paragraph(f"The {name}, with no retraining. A method is of use only where it beats crop.")
     page.table(tables.extension_table(arms, key))
-    for probe in ("length", "recall"):
+    for probe in ("length", "recall", "hits"):
         page.figures(charts.variant_pictures(arms, probe, figures))
 
 

@@ -12,6 +12,7 @@ from lab.probes.recall import ENOUGH
 from lab.probes.rows import Key, Row
 from lab.probes.stats import Interval, mean_interval
 from lab.probes.store import read_results, to_csv
+from lab.probes.verdict import judge
 from lab.settings import Settings
 from lab.study.grid import Run, Study
 from lab.study.plan import Job, Plan
@@ -147,6 +148,10 @@ class Arm:
         """The longest length up to which the mean loss stays within TOLERANCE of that at the training length."""
         losses = self.by_x("length").loc[self.settings.block_size :]
         return last_before_failing(losses <= self.mean(self.loss_key(1)) + TOLERANCE)
+
+    def verdict(self, variant: str = "plain") -> str:
+        curves = (self.by_x(probe, variant).to_dict() for probe in ("length", "hits", "recall"))
+        return judge(self.settings.block_size, *curves).words
 
     def recall_inside(self) -> float:
         """The best at any distance inside the training length."""

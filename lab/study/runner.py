@@ -1,13 +1,12 @@
 """Running a study's jobs side by side, under one progress bar."""
 
 import signal
-import subprocess
 import time
 from dataclasses import replace
 
 from data.errors import notice
 from lab.cli import Interrupted, progress_bar
-from lab.files import is_locked, locked, write_text
+from lab.files import locked, write_text
 from lab.study.grid import Study
 from lab.study.plan import Job, Plan
 from lab.study.worker import Scripts, Task
@@ -20,33 +19,28 @@ class Worker:
 
     def __init__(self, job: Job, study: Study, device: str, threads: int, scripts: Scripts) -> None:
         self.job = job
-        self.threads = threads
-        self.process: subprocess.Popen[bytes] | None = None
         self.name = f"{job.run.arm} seed={job.run.seed}"
         if study.tunes:
             self.name += f" lr={job.run.learning_rate}"
         group = study.folder.resolve().name
         settings = job.run.settings.with_defaults(summary=False, wandb_group=group, wandb_run_name=self.name)
         self.task = Task(scripts, replace(settings, device=device), replace(job.probing, device=device), job.rows_file)
+        job.failure_file.unlink(missing_ok=True)
+        self.process = self.task.start(threads)
 
     def __str__(self) -> str:
-        return f"{self.task.stage if self.process else 'waiting'} {self.name}"
+        return f"{self.task.stage} {self.name}"
 
     def has_ended(self) -> bool:
-        """Starts the process when it can, and records a failure when it has ended."""
-        folder = self.job.run.folder
-        if self.process is None:
-            if is_locked(folder) or is_locked(folder / "eval"):  # by a process that outlived a killed study
-                return False
-            folder.mkdir(parents=True, exist_ok=True)
-            self.job.failure_file.unlink(missing_ok=True)
-            self.process = self.task.start(self.threads)
+        """It records a failure."""
         status = self.process.poll()
         if status:
             write_text(self.job.failure_file, self.cause_of_failure(status))
         return status is not None
 
     def cause_of_failure(self, status: int) -> str:
+        if status < 0:
+            return f"killed by signal {-status}"
         log = self.task.log(self.task.stage).read_text(encoding="utf-8", errors="replace")
         last_line = log.strip().rpartition("\n")[2].removeprefix("error: ")
         if last_line.startswith("training diverged"):
@@ -54,9 +48,8 @@ class Worker:
         return f"failed with status {status}: {last_line}"
 
     def stop(self) -> None:
-        if self.process:
-            self.process.terminate()  # training answers with a checkpoint
-            self.process.wait()
+        self.process.terminate()  # training answers with a checkpoint
+        self.process.wait()
 
 
 def discard(job: Job) -> None:

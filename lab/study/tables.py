@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from lab.probes.recall import ENOUGH
-from lab.probes.rows import Key
+from lab.probes.rows import TITLES, Key
 from lab.probes.stats import Interval
 from lab.study.results import Arm, baseline_of, paired
 
@@ -31,6 +31,7 @@ def measures(arms: list[Arm]) -> dict[str, Measure]:
     found["cost of shuffling"] = lambda arm: SHUFFLE
     if any(arm.recall_inside() >= ENOUGH for arm in arms):
         found["recall at 2x"] = recall_at_2x
+    found["gain on hits at 2x to 4x"] = lambda arm: ("hits", "plain", 4 * arm.settings.block_size)
     tokenizations = {arm.outcomes[0].job.experiment.corpus.fingerprint for arm in arms}
     if len(tokenizations) > 1:  # nats do not compare then
         found["validation bits/byte"] = lambda arm: ("validation", "bpb", 0)
@@ -105,6 +106,21 @@ def comparison(arms: list[Arm], baseline: Arm, key: Measure) -> Table:
             words = [signed(difference), direction(difference)]
         rows.append([arm.name, number(values.mean()), *words, ", ".join(map(number, values))])
     return rows
+
+
+def crop_table(arms: list[Arm]) -> Table:
+    """The loss under a long context minus that under crop, which is the loss at 1x."""
+    rows = [["arm", *(f"Δ vs crop at {times}x" for times in (2, 4, 8, 16))]]
+    for arm in arms:
+        differences = [paired(arm, arm.loss_key(times), arm, arm.loss_key(1)) for times in (2, 4, 8, 16)]
+        rows.append([arm.name, *(signed(difference) if difference else "n/a" for difference in differences)])
+    return rows
+
+
+def by_x_table(arms: list[Arm], probe: str) -> Table:
+    xs = sorted({x for arm in arms for x in arm.by_x(probe).index})
+    body = [[arm.name, *map(number, arm.by_x(probe).reindex(xs))] for arm in arms]
+    return [[f"{TITLES[probe][1]}:", *map(str, xs)], *body]
 
 
 def tuning_table(arms: list[Arm]) -> Table:

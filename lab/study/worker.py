@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from lab.cli import short_errors
 from lab.files import INSTALLED, ROOT, write_json
 from lab.probes.options import EvalOptions
@@ -34,8 +36,12 @@ class Task:
     probing: EvalOptions
     rows_file: Path
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.out_dir)
+
     def log(self, stage: str) -> Path:
-        return Path(self.settings.out_dir, f"{stage}.log")
+        return self.folder / f"{stage}.log"
 
     @property
     def stage(self) -> str:
@@ -45,8 +51,8 @@ class Task:
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONIOENCODING": "utf-8"}
         for name in ("RANK", "WANDB_RUN_ID", "WANDB_SERVICE"):  # each job is a run of its own
             environment.pop(name, None)
-        self.log("eval").unlink(missing_ok=True)
-        with open(self.log("train"), "wb") as log:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.log("train"), "ab") as log:
             command = [sys.executable, "-P", "-u", "-c", READ_AND_RUN]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
         assert process.stdin
@@ -56,11 +62,14 @@ class Task:
         return process
 
     def run(self) -> None:
-        """In the new process."""
-        with short_errors():
-            folder = self.scripts.train(settings=self.settings)
+        """In the new process. It waits for any other on this job: of the same study, started twice or killed."""
+        with short_errors(), FileLock(self.folder / ".job"):
+            if self.rows_file.exists():
+                return
+            self.log("eval").unlink(missing_ok=True)
+            self.scripts.train(settings=self.settings)
             with open(self.log("eval"), "wb") as log:
                 os.dup2(log.fileno(), sys.stdout.fileno())
                 os.dup2(log.fileno(), sys.stderr.fileno())
-            rows = self.scripts.evaluate(folder, options=self.probing)
+            rows = self.scripts.evaluate(self.folder, options=self.probing)
             write_json(self.rows_file, {"format_version": FORMAT_VERSION, "rows": rows})

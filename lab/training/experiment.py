@@ -13,6 +13,7 @@ from data.tokenizer import from_state
 from lab.checkpoint import Checkpoint
 from lab.device import memory_bytes
 from lab.settings import Settings
+from lab.training.scaffold import check_scaffold
 from lab.transfer import SHAPE, inherit
 from model import GPTConfig
 
@@ -46,6 +47,7 @@ def plan(settings: Settings, source: Checkpoint | None, device: torch.device) ->
         settings = inherit(settings, source)
     if settings.learning_rate == 0:
         raise UserError("learning_rate must be above 0.")
+    check_scaffold(settings)
     config = model_config(settings, source)
     check_memory(config, settings.batch_size, device)
     check_encoding(config)

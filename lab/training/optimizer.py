@@ -100,7 +100,7 @@ def optimizers_for(model: GPT, settings: Settings) -> list[torch.optim.Optimizer
     ]
     others = [
         (list(model.embed.parameters()), settings.embedding_lr_scale),
-        (list(model.posenc.parameters()), settings.embedding_lr_scale * model.posenc.lr_scale),
+        *((list(part.parameters()), settings.embedding_lr_scale * part.lr_scale) for part in model.posenc.parts),
         (head_and_vectors, settings.head_lr_scale),
     ]
     return make_optimizers(settings, matrices, others)

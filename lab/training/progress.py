@@ -66,7 +66,7 @@ class Progress:
         self.logged_seconds = run.seconds
 
     def log_validation(self, scores: Scores) -> None:
-        self.log(asdict(scores))
+        self.log({key: value for key, value in asdict(scores).items() if value is not None})
         self.run.world.notice(f"update {self.run.step}: validation {scores}")
 
     def log(self, metrics: dict[str, float]) -> None:

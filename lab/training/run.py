@@ -19,6 +19,7 @@ from lab.training.folder import clear, read_record, rewind_metrics
 from lab.training.optimizer import Optimizer
 from lab.training.processes import World
 from lab.training.resume import check_text, find_checkpoint
+from lab.training.scaffold import wire_for_copying
 from lab.transfer import take_weights
 from model import GPT
 
@@ -63,6 +64,8 @@ class Run:
             model, _ = checkpoint.unpack(self.saved)
             return model.train()
         model = GPT(experiment.config)
+        if self.settings.scaffold:
+            wire_for_copying(model, self.settings.seed)
         if self.source:
             kept = take_weights(model, self.source)
             self.world.notice(f"from {self.settings.init_from}: {kept}")

@@ -1,0 +1,2 @@
+# No encoding, with attention that sharpens as it sees more keys.
+posenc = "ssmax"

@@ -1,0 +1,94 @@
+"""The probe `hits`: what far context is worth in real text, with nothing planted.
+
+A hit is a token that completes a rare pair of tokens which occurred earlier in the window. Its distance is that to the
+latest occurrence. The value is the nats gained over crop, for the hits between x / 2 and x, under a context of x.
+`hits_near` and `hits_other` give what that context gains or costs on nearer hits, and on all other tokens.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data.corpus import Tokens
+from data.loader import Ids
+from lab.inference.scoring import Floats, Window
+from lab.probes.inputs import ProbeInput
+from lab.probes.length import tail_contexts, tail_losses, tail_windows
+from lab.probes.rows import Row
+from posenc import EncodingError
+
+TARGETS = 128  # at the end of each span
+RARE_SHARE = 6e-5  # of all pairs: 300 times in 5 million tokens
+RARE_COUNT = 5  # a pair that occurs no more often is rare in a text of any size
+COUNTED = 20_000_000  # tokens at most
+
+
+def hits(probe: ProbeInput) -> Iterator[Row]:
+    L = probe.block_size
+    contexts = [x for x in (L * 2**k for k in range(1, 20)) if x <= max(probe.lengths)]
+    if not probe.model.config.causal or not contexts:
+        yield Row("hits", "plain", 0, note="hits needs a causal model, and a context of twice the training length")
+        return
+    targets = min(TARGETS, max(1, probe.reach // 5))
+    spans = probe.spans(2 * probe.samples, probe.reach, apart=targets)
+    examples = list(zip(*spans.examples(probe.model)))
+    distances = hit_distances(probe, np.stack(spans.tokens), targets)  # (spans, targets); 0 where there is no hit
+    same_hits = hashlib.sha256(spans.hash.encode() + distances.astype("<u4").tobytes()).hexdigest()[:12]
+    is_near = (distances > 0) & (distances <= L)
+    cropped = crop_losses(probe, examples, distances > L)
+
+    for extension in probe.extensions:
+        for x in contexts:
+            try:
+                model = extension.apply(probe.model, x)
+            except EncodingError as error:
+                yield Row("hits", str(extension), x, note=str(error))
+                continue
+            losses = cropped if extension.name == "crop" else np.stack(tail_losses(probe, model, examples, targets, x))
+            gains = cropped - losses
+            in_bin = (distances > x // 2) & (distances < tail_contexts(targets, x))
+            for name, is_counted in (("hits", in_bin), ("hits_near", is_near), ("hits_other", distances == 0)):
+                row = spans.row(name, extension, x, [span[counted] for span, counted in zip(gains, is_counted)])
+                yield replace(row, targets=same_hits)
+
+
+def crop_losses(probe: ProbeInput, examples: list[Window], is_far: NDArray[np.bool_]) -> Floats:
+    """(spans, targets), cropped as in the probe `length`. A far hit has a window of its own, of exactly L tokens."""
+    L = probe.block_size
+    targets = is_far.shape[1]
+    losses = np.stack(tail_losses(probe, probe.model, examples, targets, L))
+    own_windows = []
+    for span, target in np.argwhere(is_far):
+        inputs, all_targets = examples[span]
+        end = len(inputs) - targets + target + 1
+        own_windows += tail_windows((inputs[:end], all_targets[:end]), 1, L)
+    losses[is_far] = [loss for [loss] in probe.score(own_windows)]
+    return losses
+
+
+def pair_ids(tokens: Tokens) -> Ids:
+    """One number for each token and the one before it."""
+    return tokens[..., :-1].astype(np.int64) << 32 | tokens[..., 1:].astype(np.int64)
+
+
+def hit_distances(probe: ProbeInput, spans: Tokens, targets: int) -> Ids:
+    pairs = pair_ids(spans)
+    first_target = pairs.shape[1] - targets
+    distances = np.zeros((len(spans), targets), np.int64)
+    for span, target in np.argwhere(is_rare(probe, pairs[:, first_target:])):
+        slot = first_target + target
+        earlier = np.flatnonzero(pairs[span, :slot] == pairs[span, slot])
+        if len(earlier):
+            distances[span, target] = slot - earlier[-1]
+    return distances
+
+
+def is_rare(probe: ProbeInput, pairs: Ids) -> NDArray[np.bool_]:
+    """In the training text, or where there is none in the text being probed."""
+    text = probe.training.tokens[:COUNTED] if probe.training else np.concatenate(probe.documents)
+    counted = np.sort(pair_ids(text))
+    counts = counted.searchsorted(pairs, "right") - counted.searchsorted(pairs, "left")
+    return counts <= max(RARE_COUNT, RARE_SHARE * len(text))
