@@ -84,6 +84,8 @@ class Attention(nn.Module):
         q = self.q(x).view(B, T, -1, D)
         k = self.k(x).view(B, T, -1, D)
         v = self.v(x).view(B, T, -1, D)
+        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # a CPU's attention kernel is far slower in 16 bits
+            q, k, v = q.float(), k.float(), v.float()
         if self.qk_norm:  # bounds the logits, which allows high learning rates
             q = torch.layer_norm(q, (D,)).type_as(v)
             k = torch.layer_norm(k, (D,)).type_as(v)
@@ -108,7 +110,8 @@ class Attention(nn.Module):
             k, v, state = join_cache(k, v, state, ctx, self.layer)
 
         dropout = ctx.config.dropout if self.training else 0.0
-        y = attend(q, k, v, state, ctx, self.layer, dropout)
+        with torch.autocast("cpu", enabled=False):
+            y = attend(q, k, v, state, ctx, self.layer, dropout)
         if widened:
             y = y[..., :D]
         return self.out(y.transpose(1, 2).reshape(B, T, C))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lab.cli import Parser, short_errors
-from lab.device import choose_dtype, out_of_memory, using_device
+from lab.device import out_of_memory, using_device
 from lab.plugins import plugged_in
 from lab.settings import Settings, read_settings
 from lab.training.batches import batches
@@ -46,7 +46,7 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
             return run.folder
         experiment = plan(settings, run.source, device)
         settings = experiment.settings  # with what init_from supplies
-        dtype = choose_dtype(settings.dtype, device)
+        dtype = run.choose_dtype(device)
 
         torch.manual_seed(settings.seed)
         model = run.starting_model(experiment).to(device)

@@ -5,9 +5,10 @@ import os
 import platform
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -69,12 +70,31 @@ def using_device(name: str) -> Iterator[torch.device]:
         yield device
 
 
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Elsewhere it is emulated, which is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
-    if device.type != "cuda":
+    if has_native_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def stored_dtype(record: Mapping[str, Any], setting: str, device: torch.device) -> torch.dtype:
+    """The precision of a stored run. Where none is recorded, `auto` meant float32 on anything but a GPU."""
+    name = record.get("precision", setting)
+    if name == "auto" and device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return choose_dtype(name, device)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

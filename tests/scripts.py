@@ -30,6 +30,7 @@ TINY = {
     "eval_tokens": 512,
     "wandb": "disabled",
     "device": "cpu",
+    "dtype": "float32",
     "summary": False,
 }
 

@@ -220,7 +220,12 @@ def test_score_by_distance():
 
 @pytest.mark.parametrize(
     ("name", "drawn"),
-    [("learned", "attention similarity table terms"), ("fox", "attention score"), ("learned+alibi/ssmax", "attention score similarity table"), ("none", "attention")],
+    [
+        ("learned", "attention similarity table terms"),
+        ("fox", "attention score"),
+        ("learned+alibi/ssmax", "attention score similarity table"),
+        ("none", "attention"),
+    ],
 )
 def test_inspect_draws_what_applies(tmp_path, name, drawn):
     rows = list(inspect(probe_input(name, samples=1), tmp_path))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.errors import UserError
-from lab.device import choose_dtype
+from lab.device import autocast, has_native_bfloat16
 from lab.settings import Settings
 from lab.training.optimizer import make_optimizers
 from model import GPTConfig
@@ -101,11 +101,15 @@ def our_optimizers(peer: nn.Module, settings: Settings) -> list[torch.optim.Opti
     return make_optimizers(settings, matrices, [(others, settings.head_lr_scale)])
 
 
+def shared_dtype(device: torch.device) -> torch.dtype:
+    """On a CPU it is float32, since the peers' attention is slow there in bfloat16."""
+    return torch.bfloat16 if device.type == "cuda" and has_native_bfloat16(device) else torch.float32
+
+
 def training_step(
     forward: Callable[[Tensor], Tensor], optimizers: list[torch.optim.Optimizer], x: Tensor, y: Tensor
 ) -> None:
-    bf16 = choose_dtype("auto", x.device) == torch.bfloat16
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+    with autocast(x.device, shared_dtype(x.device)):
         loss = F.cross_entropy(forward(x).flatten(0, 1).float(), y.flatten())
     loss.backward()
     parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]

@@ -8,9 +8,8 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 
-from lab.device import choose_dtype
 from lab.settings import Settings
-from lab.speed.peers import X_TRANSFORMERS, our_optimizers, training_step, x_transformer
+from lab.speed.peers import X_TRANSFORMERS, our_optimizers, shared_dtype, training_step, x_transformer
 from lab.speed.timing import Result, interleave, ratio
 from lab.training.optimizer import optimizers_for
 from model import GPT, GPTConfig
@@ -24,7 +23,7 @@ def steps(
     """On a GPU every model is compiled. On a CPU none is, as in a default run."""
     x, y = torch.randint(config.vocab_size, (2, settings.batch_size, config.block_size), device=device)
     side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device, dtype=choose_dtype("auto", device))
+    matrix = torch.randn(side, side, device=device, dtype=shared_dtype(device))
 
     def step(model: nn.Module, **options: bool) -> Callable[[], None]:
         model.to(device)

@@ -16,6 +16,7 @@ from lab.configs import read_config
 from lab.options import as_list, checked, convert, declared, is_list, nearest, option
 from lab.probes.options import PROBES, Probe, ProbeOptions
 from lab.settings import EXPERIMENT, FIELDS, Settings, folder_name
+from lab.training.folder import read_record
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
@@ -79,6 +80,11 @@ class Study:
     @property
     def plugins(self) -> list[str]:
         return list(dict.fromkeys(file for run in self.runs for file in run.settings.plugin))
+
+    @cached_property
+    def stored_record(self) -> dict[str, Any] | None:
+        """The config.json of a run that the folder already holds, whose precision new runs follow."""
+        return next((read_record(path.parent) for path in sorted(self.folder.glob("runs/*/config.json"))), None)
 
     @cached_property
     def tunes(self) -> bool:

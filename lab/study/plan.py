@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -12,7 +13,7 @@ import posenc
 from data.errors import UserError
 from data.threads import usable_cores
 from lab import checkpoint
-from lab.device import choose_device
+from lab.device import choose_device, choose_dtype, dtype_name, stored_dtype
 from lab.inference.extend import Extension
 from lab.plugins import is_from_a_file
 from lab.probes.inputs import choose_lengths, halves, longest, usual_lengths
@@ -31,7 +32,7 @@ class Job:
     run: Run
     experiment: Experiment
     probing: EvalOptions
-    stale: str  # why its results may not be those of today's code and text
+    stale: str = ""  # why its results may not be those of today's code and text
 
     @property
     def rows_file(self) -> Path:
@@ -70,6 +71,7 @@ class Plan:
     jobs: dict[Path, Job]
     devices: list[str]  # one for each run that goes on at a time
     threads: int  # for each run
+    precision: Any  # the name of the dtype, for all runs
 
 
 def plan_study(study: Study) -> Plan:
@@ -80,10 +82,13 @@ def plan_study(study: Study) -> Plan:
     experiments = plan_runs(list(runs.values()), device)
     block_sizes = {experiment.settings.block_size for experiment in experiments}
     jobs = {
-        run.folder: Job(run, experiment, probing(study, experiment, block_sizes), staleness(run, experiment))
+        run.folder: Job(run, experiment, probing(study, experiment, block_sizes))
         for run, experiment in zip(runs.values(), experiments)
     }
 
+    precision = choose_precision(study, device)
+    for job in jobs.values():
+        job.stale = staleness(job, precision, device)
     stale = [job for job in jobs.values() if job.stale]
     if stale and study.options.stale == "refuse":
         listing = "".join(f"\n  {job.run.folder}: {job.stale}" for job in stale)
@@ -92,7 +97,7 @@ def plan_study(study: Study) -> Plan:
     devices = choose_devices(study, experiments, device)
     # From the whole study, not from what is left of it: the number of threads changes the rounding.
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // len(devices)))
-    return Plan(jobs, devices, threads)
+    return Plan(jobs, devices, threads, precision)
 
 
 def plan_runs(runs: list[Run], device: torch.device) -> list[Experiment]:
@@ -140,7 +145,17 @@ def probing(study: Study, experiment: Experiment, block_sizes: set[int]) -> Eval
     )
 
 
-def staleness(run: Run, experiment: Experiment) -> str:
+def choose_precision(study: Study, device: torch.device) -> str:
+    """Under `auto`, that of the runs which the study already has."""
+    asked = study.runs[0].settings.dtype
+    stored = study.stored_record
+    if asked == "auto" and stored:
+        return dtype_name(stored_dtype(stored, stored["dtype"], device))
+    return dtype_name(choose_dtype(asked, device))
+
+
+def staleness(job: Job, precision: str, device: torch.device) -> str:
+    run, experiment = job.run, job.experiment
     record = read_record(run.folder)
     if record is None:
         return ""
@@ -148,6 +163,9 @@ def staleness(run: Run, experiment: Experiment) -> str:
         return "made before model.py, posenc.py or a plugin changed"
     if record["data_fingerprint"] != experiment.corpus.fingerprint:
         return "made before the text changed"
+    made_in = dtype_name(stored_dtype(record, record["dtype"], device))
+    if made_in != precision:
+        return f"made in {made_in}, and the study is in {precision}"
     return experiment.settings.differences(Settings.from_stored(record))
 
 

@@ -17,16 +17,17 @@ from lab.training.signals import handling_signals
 class Worker:
     """A job on a device."""
 
-    def __init__(self, job: Job, study: Study, device: str, threads: int, scripts: Scripts) -> None:
+    def __init__(self, job: Job, study: Study, plan: Plan, device: str, scripts: Scripts) -> None:
         self.job = job
         self.name = f"{job.run.arm} seed={job.run.seed}"
         if study.tunes:
             self.name += f" lr={job.run.learning_rate}"
         group = study.folder.resolve().name
         settings = job.run.settings.with_defaults(summary=False, wandb_group=group, wandb_run_name=self.name)
-        self.task = Task(scripts, replace(settings, device=device), replace(job.probing, device=device), job.rows_file)
+        settings = replace(settings, device=device, dtype=plan.precision)
+        self.task = Task(scripts, settings, replace(job.probing, device=device), job.rows_file)
         job.failure_file.unlink(missing_ok=True)
-        self.process = self.task.start(threads)
+        self.process = self.task.start(plan.threads)
 
     def __str__(self) -> str:
         return f"{self.task.stage} {self.name}"
@@ -81,7 +82,7 @@ def run_side_by_side(study: Study, plan: Plan, todo: list[Job], scripts: Scripts
         while waiting or workers:
             for place, device in enumerate(plan.devices):
                 if place not in workers and waiting:
-                    workers[place] = Worker(waiting.pop(0), study, device, plan.threads, scripts)
+                    workers[place] = Worker(waiting.pop(0), study, plan, device, scripts)
                 if place in workers and workers[place].has_ended():
                     job = workers.pop(place).job
                     ended.append(job)

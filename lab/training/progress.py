@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Self
 
 from lab.cli import progress_bar
-from lab.device import peak_flops, synchronize
+from lab.device import dtype_name, peak_flops, synchronize
 from lab.training.folder import append_metrics
 from lab.training.loss import Loss
 from lab.training.run import Run
@@ -31,7 +31,7 @@ class Progress:
         parameters = sum(p.numel() for p in self.model.parameters())
         work = f"{settings.max_iters:,} updates of {settings.step_tokens:,} tokens"
         world.notice(f"{run.folder}: {settings.posenc}, {parameters:,} parameters, {work}")
-        precision = str(self.loss.dtype).removeprefix("torch.")
+        precision = dtype_name(self.loss.dtype)
         world.notice(f"{world.size} x {self.model.device.type}, {precision}, {self.loss.mode}")
         if run.step:
             world.notice(f"resuming after update {run.step}")

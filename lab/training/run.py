@@ -8,9 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from data.errors import UserError
 from lab import checkpoint
 from lab.cli import Interrupted, command
+from lab.device import choose_dtype, dtype_name, stored_dtype
 from lab.files import locked, write_json
 from lab.provenance import code_hash, versions
 from lab.settings import Settings
@@ -58,6 +61,14 @@ class Run:
             self.world.notice(f"{self.folder} is paused after {self.step} updates. To go on, raise or drop --stop_at.")
         return self.step >= self.last_step
 
+    def choose_dtype(self, device: torch.device) -> torch.dtype:
+        """Under `auto`, a resumed run keeps its precision."""
+        if self.saved and self.settings.dtype == "auto":
+            self.dtype = stored_dtype(self.saved, self.saved["settings"]["dtype"], device)
+        else:
+            self.dtype = choose_dtype(self.settings.dtype, device)
+        return self.dtype
+
     def starting_model(self, experiment: Experiment) -> GPT:
         """From the folder's checkpoint, or else from init_from's weights, or else new."""
         if self.saved:
@@ -97,6 +108,7 @@ class Run:
             "data_fingerprint": experiment.corpus.fingerprint,
             "code_hash": "+".join(dict.fromkeys(hashes)),
             "wandb_id": earlier["wandb_id"] if earlier else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+            "precision": dtype_name(self.dtype),
             "versions": versions(),
         }
         settings = self.settings.stored()

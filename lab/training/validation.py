@@ -39,7 +39,7 @@ class Validation:
         settings, corpus = experiment.settings, experiment.corpus
         self.model = model
         self.world = world
-        self.dtype = dtype
+        self.dtype = torch.float32 if model.device.type == "cpu" else dtype  # there, exactly as the probes compute
         self.batch_tokens = settings.batch_size * settings.block_size
         windows = validation_windows(corpus.val, settings.block_size, settings.eval_tokens, experiment.mask_id)
         self.copy_probe = copy_probe(model, experiment)
