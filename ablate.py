@@ -36,16 +36,20 @@ def ablate(*configs: str | Path, **flags: Any) -> Path:
     options = study.options
     with plugged_in(study.plugins), using_device("cpu"):  # only the workers compute on a GPU
         plan = plan_study(study)
+        if options.stale == "refuse":
+            plan.refuse_stale()
         jobs = list(plan.jobs.values())[options.own_runs]
         redo = [job for job in jobs if job.stale and options.stale == "redo"]
         todo = [job for job in jobs if job in redo or not job.finished]
-        notice(describe(study, plan, todo))
+        notice("\n".join([*plan.notices, describe(study, plan, todo)]))
         if options.dry_run:
             return study.folder
 
         for job in redo:
             discard(job)
         run_all(study, plan, todo, Scripts(train, evaluate))
+        if todo:  # the text or the code may have changed meanwhile
+            plan = plan_study(study)
 
         if options.shard:
             notice(
@@ -56,7 +60,9 @@ def ablate(*configs: str | Path, **flags: Any) -> Path:
                 print(write_report(study, collect(study, plan)))
             notice(f"\nThe report is {study.folder / 'report.html'}, with report.md and results.csv beside it.")
 
-    failed = [job for job in jobs if not job.finished]
+    if options.stale != "keep" and not options.shard:
+        plan.refuse_stale()
+    failed = [job for job in jobs if job.failure and not job.finished]
     if failed:
         raise ChildProcessError(f"{len(failed)} of {len(jobs)} runs failed. The same command tries them again.")
     return study.folder

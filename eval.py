@@ -17,15 +17,17 @@ from lab import checkpoint
 from lab.cli import Parser, short_errors
 from lab.device import out_of_memory, using_device
 from lab.files import locked
+from lab.inference.scoring import refuse_broken_weights
 from lab.options import checked
 from lab.plugins import plugged_in
 from lab.probes.held_out import held_out_text
 from lab.probes.options import EvalOptions, read_calls
 from lab.probes.plots import draw_probes
-from lab.probes.run import probe_input, run_probes, tuning_loss
+from lab.probes.run import idle_options, probe_input, run_probes, tuning_loss
 from lab.probes.store import add_results, read_results, results_folder, to_json
 from lab.probes.tables import tables
 from lab.probes.verdict import verdict_rows
+from lab.provenance import model_origin, probing_origin, weights_hash
 from lab.training.scaffold import mention_scaffold
 
 MEMORY_ADVICE = "Lower --lengths or --batch_size."
@@ -45,21 +47,32 @@ def evaluate(
     with plugged_in(options.plugin), out_of_memory(MEMORY_ADVICE), using_device(options.device) as device:
         saved = checkpoint.load(run)
         model, tokenizer = checkpoint.unpack(saved)
-        identity = {"weights": checkpoint.weights_hash(model), "iter": saved["iter"], "posenc": model.posenc.spec}
-        model.to(device)
+        checkpoint.warn_of_changed_code(saved)
         mention_scaffold(saved)
+        identity = {
+            "weights": weights_hash(model.parameters()),
+            "iter": saved["iter"],
+            "posenc": model.posenc.spec,
+            "origin": model_origin(model.posenc.spec, options.plugin) | probing_origin(),
+        }
+        model.to(device)
+        refuse_broken_weights(model)
 
-        text = held_out_text(saved, tokenizer, options)
-        probe, too_long = probe_input(model, tokenizer, text, options, checkpoint.is_pretrained(run))
+        text = held_out_text(run, saved, tokenizer, options)
+        probe, left_out = probe_input(model, tokenizer, text, options, checkpoint.is_pretrained(run))
+        for message in idle_options(probe, options):
+            notice(message)
+
         folder = Path(options.out_dir or results_folder(run) / text.name)
         with locked(folder):
             read_results(folder / "eval.json")  # refuses a damaged file before the work, not after it
-            rows = list(run_probes(probe, options, folder))
-            verdicts = list(verdict_rows(rows, model.config.block_size))
-            rows += too_long
+            rows = []
+            for probe_rows in run_probes(probe, options, folder):
+                rows += probe_rows
+                add_results(folder, probe_rows, identity)  # at once, so that an interruption loses one probe at most
+            rows += [*left_out, *verdict_rows(rows, model.config.block_size)]
             if options.half and text.documents:
                 rows += tuning_loss(model, tokenizer, text.documents)
-            rows += verdicts
             all_rows = add_results(folder, rows, identity)
             if not options.no_figures:
                 draw_probes(options.chosen_probes, rows, all_rows, model.config.block_size, folder)

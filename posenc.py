@@ -193,6 +193,7 @@ class Encoding(nn.Module):
     name = "none"
     relative = False  # True where only differences of positions matter
     causal_only = False
+    reads_positions = True  # False where position ids play no part
     lr_scale = 1.0  # the learning rate of its parameters, as a multiple of the token embeddings'
     max_length = math.inf  # positions from here on are undefined
     attention_window = 0  # the option `window`, which any encoding takes: a query sees this many latest keys
@@ -206,6 +207,8 @@ class Encoding(nn.Module):
             setattr(self, attribute, self.read_option(key, value))
         # Attention takes the slower general path only for an encoding that needs it.
         self.general = self.overrides("bias") or self.overrides("score")
+        if type(self) is Encoding:
+            self.reads_positions = False
         self.setup()
         if hasattr(self, "layout"):  # a key in the state dict, so that weights never load under the other layout
             self.register_buffer(f"layout_{self.layout}", torch.ones((), dtype=torch.uint8))
@@ -632,6 +635,7 @@ class ScalableSoftmax(Encoding):
     s is stored as a logarithm, and starts where the gain at the training length is `gain`.
     """
 
+    reads_positions = False
     lr_scale = 0.1
     gain: float = 1.5
 
@@ -705,6 +709,7 @@ class Cope(Encoding):
     """
 
     causal_only = True
+    reads_positions = False
     lr_scale = 0.2  # the term is not divided by sqrt(D)
     size: int = 0  # rows of e; by default the paper's 64, or L / 2 where that is less
 
@@ -731,6 +736,7 @@ class Fox(Encoding):
     """
 
     causal_only = True
+    reads_positions = False
     lr_scale = 0.05  # w sums over the model's width
 
     def setup(self) -> None:

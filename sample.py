@@ -12,12 +12,13 @@ from typing import Any, TextIO
 
 import torch
 
-from data.errors import UserError
+from data.errors import UserError, notice
 from lab.checkpoint import load_model
 from lab.cli import Parser, short_errors
 from lab.device import out_of_memory, using_device
 from lab.inference.generate import Sampler, choose_extension, generate, stream_text
 from lab.inference.options import SampleOptions
+from lab.inference.scoring import refuse_broken_weights, refuse_unknown_ids
 from lab.options import checked
 from lab.plugins import plugged_in
 
@@ -36,12 +37,16 @@ def sample(run: str | Path | None = None, *, stream: TextIO | None = None, **fla
 
     options = SampleOptions(**checked(SampleOptions, flags))
     prompt = options.read_prompt()
+    for message in options.idle():
+        notice(message)
     with plugged_in(options.plugin), out_of_memory(MEMORY_ADVICE), using_device(options.device) as device:
         model, tokenizer = load_model(run)
         if not model.config.causal:
             raise UserError("this model was trained with objective=mlm: it fills in masks, and cannot continue a text.")
         model.to(device)
-        prompt_ids = tokenizer.encode(prompt) or [tokenizer.eot]
+        refuse_broken_weights(model)
+        prompt_ids = tokenizer.encode_prompt(prompt) or [tokenizer.eot]
+        refuse_unknown_ids(model, max(prompt_ids))
         extension = choose_extension(model, options.extend, len(prompt_ids) + options.max_new_tokens - 1)
         sampler = Sampler(options.temperature, options.top_k, options.top_p)
         generator = torch.Generator().manual_seed(options.seed)

@@ -44,8 +44,8 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
         run = stack.enter_context(Run(settings, world))  # locks the folder, and finds any checkpoint
         if run.has_nothing_to_do():
             return run.folder
-        experiment = plan(settings, run.source, device)
-        settings = experiment.settings  # with what init_from supplies
+        experiment = plan(run.settings, run.source, device)
+        settings = experiment.settings  # with what a stored run or init_from has settled
         dtype = run.choose_dtype(device)
 
         torch.manual_seed(settings.seed)

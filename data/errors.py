@@ -1,6 +1,7 @@
 """What nanopos tells the user: refusals and notices."""
 
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -18,4 +19,5 @@ class NotText(UserError):
 
 def notice(message: str) -> None:
     """Print to stderr, above any progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    with suppress(OSError):  # a closed terminal must not come between a run and its last checkpoint
+        tqdm.write(message, file=sys.stderr)

@@ -80,6 +80,14 @@ class Tokenizer(ABC):
             ids += self.encode_piece(piece, first=index == 0).tolist()
         return ids
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """Text that a model is to continue."""
+        return self.encode(text)
+
+    def encode_document(self, text: str, has_words: bool) -> list[int]:
+        """Text that is scored on its own. With words, a space leads, so that each has the same tokens in any place."""
+        return [self.eot, *self.encode(" " + text.strip() if has_words else text.strip())]
+
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
@@ -182,6 +190,18 @@ class HubTokenizer(Tokenizer):
                 by_id[token_id] = added.content.encode()
         by_id[eot] = b""
         return [by_id.get(token_id, b"") for token_id in range(max(by_id) + 1)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Exactly as transformers does it: with any start token, and with special tokens parsed."""
+        self._inner.encode_special_tokens = False
+        try:
+            return self._inner.encode(utf8(text).decode()).ids
+        finally:
+            self._inner.encode_special_tokens = True
+
+    def encode_document(self, text: str, has_words: bool) -> list[int]:
+        adds_start_token = self.encode_prompt("a")[0] != self._encode("a")[0]
+        return self.encode_prompt(text) if adds_start_token else [self.eot, *self.encode_prompt(text)]
 
     def _encode(self, text: str) -> list[int]:
         valid_text = utf8(text).decode()

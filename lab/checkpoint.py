@@ -1,6 +1,5 @@
 """Checkpoints: finding, saving and opening them. Opening one never runs code from it."""
 
-import hashlib
 import pickle
 import zipfile
 from collections.abc import Sequence
@@ -13,11 +12,13 @@ import torch
 import posenc
 from data.errors import UserError, notice
 from data.tokenizer import Tokenizer, from_state
+from lab import nanogpt
 from lab.cli import command
 from lab.files import replacing
 from lab.options import as_list
 from lab.plugins import plugged_in
 from lab.pretrained import load_pretrained
+from lab.provenance import changes, model_origin
 from model import GPT, GPTConfig
 
 FORMAT_VERSION = 1
@@ -77,7 +78,10 @@ def load(run: str | Path) -> Checkpoint:
     return checkpoint
 
 
-def read_file(path: Path) -> Any:
+def check_file(path: Path) -> None:
+    """That it is there and whole."""
+    if str(path) in nanogpt.MODELS and not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}. The pretrained model is hf:openai-community/{path}.")
     if not path.is_file():
         raise UserError(f"there is no checkpoint at {path}. Give a run folder, a ckpt.pt or hf:owner/name.")
     with open(path, "rb") as file:
@@ -88,9 +92,14 @@ def read_file(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise zipfile.BadZipFile
-        return torch.load(path, map_location="cpu", weights_only=True)
     except zipfile.BadZipFile:
         raise UserError(f"{path} is truncated or damaged. Copy it again from where it was trained.") from None
+
+
+def read_file(path: Path) -> Any:
+    check_file(path)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError):
         raise UserError(f"{path} is not a nanopos checkpoint: it holds more than tensors and plain values.") from None
 
@@ -116,12 +125,11 @@ def unpack(checkpoint: Checkpoint) -> tuple[GPT, Tokenizer]:
 def load_model(run: str | Path | None = None, plugin: str | Path | Sequence[str | Path] = ()) -> tuple[GPT, Tokenizer]:
     """The model, on the CPU and in eval mode, and its tokenizer."""
     with plugged_in(as_list(plugin)):
-        return unpack(load(find(run)))
+        saved = load(find(run))
+        warn_of_changed_code(saved)
+        return unpack(saved)
 
 
-def weights_hash(model: GPT) -> str:
-    """Of a model on the CPU."""
-    sha = hashlib.sha256()
-    for parameter in model.parameters():
-        sha.update(parameter.detach().contiguous().numpy().data)
-    return sha.hexdigest()[:12]
+def warn_of_changed_code(saved: Checkpoint) -> None:
+    if changed := changes(saved.get("origin", {}), model_origin(saved["model_config"]["posenc"])):
+        notice(f"warning: {changed} changed after this model was trained, so its weights may mean something else now")

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from data.errors import UserError
 from data.threads import no_tqdm_monitor
 from lab.files import INSTALLED
+from lab.nanogpt import COUNTERPARTS
 from lab.options import declared, is_list, nearest
 from posenc import EncodingError
 
@@ -100,6 +101,9 @@ class Parser(argparse.ArgumentParser):
             key, equals, value = word.partition("=")
             if key.startswith("--") and " " not in key:
                 key = "--" + key[2:].replace("-", "_")
+                if key not in self.flags and key[2:] in COUNTERPARTS:  # the function refuses all of those at once
+                    self.flags.append(key)
+                    self.add_argument(key, nargs="?", const="true", help=argparse.SUPPRESS)
                 if key not in self.flags:
                     raise UserError(f"unknown flag {key}.{nearest(key, self.flags)} See --help.")
             words.append(key + equals + value)

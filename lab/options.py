@@ -3,12 +3,14 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from data.errors import UserError
+from lab.nanogpt import COUNTERPARTS
 
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 LARGEST = 2**63
@@ -25,6 +27,7 @@ def option(default: Any, help: str, low: float = 0, high: float = math.inf, **tr
     return field(default=default, metadata={"help": help, "low": low, "high": high, **traits})
 
 
+@cache
 def declared(options: type) -> dict[str, Field[Any]]:
     return {item.name: item for item in fields(options) if "help" in item.metadata}
 
@@ -36,15 +39,27 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def checked(options: type, values: Mapping[str, object]) -> dict[str, Any]:
     """The values, as the types that `options` declares. None counts as not given."""
+    refuse_unknown(values, declared(options))
     return {key: convert(options, key, value) for key, value in values.items() if value is not None}
+
+
+def refuse_unknown(keys: Iterable[str], known: Collection[str]) -> None:
+    """All at once, so that a config file takes one round to mend."""
+    lines = []
+    for key in keys:
+        if key in known:
+            continue
+        if key in COUNTERPARTS:
+            lines.append(f"{key} is nanoGPT's: {COUNTERPARTS[key]}.")
+        else:
+            lines.append(f"unknown setting {key}.{nearest(key, known)} See --help.")
+    if lines:
+        raise UserError("\n".join(lines))
 
 
 def convert(options: type, key: str, value: object) -> Any:
     """A flag's text or a Python value, as the type of the option `key`."""
-    known = declared(options)
-    if key not in known:
-        raise UserError(f"unknown setting {key}.{nearest(key, known)} See --help.")
-    item = known[key]
+    item = declared(options)[key]
     if not is_list(item):
         return convert_one(item, item.type, value)
 

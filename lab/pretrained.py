@@ -64,7 +64,7 @@ def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
     theirs = read_json(need("config.json"))
     config = convert_config(theirs, name_or_folder)
     eot = start_token(theirs, name_or_folder)
-    tokenizer = HubTokenizer(need("tokenizer.json").read_text("utf-8", "replace"), eot)
+    tokenizer = HubTokenizer(tokenizer_json(need("tokenizer.json"), files("tokenizer_config.json")), eot)
 
     weights: dict[str, Tensor] = {}
     for shard in shard_names(files):
@@ -101,6 +101,21 @@ def start_token(theirs: Json, name: str) -> int:
         if isinstance(token, int) and 0 <= token < theirs["vocab_size"]:
             return token
     raise UserError(f"the config.json of {name} needs a bos_token_id or eos_token_id to start a text.")
+
+
+def tokenizer_json(path: Path, config_path: Path | None) -> str:
+    """For the class LlamaTokenizer, transformers replaces the file's way of adding spaces, and so does this."""
+    config = read_json(config_path) if config_path else {}
+    if config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        return path.read_text("utf-8", "replace")
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    tokenizer = read_json(path)
+    tokenizer["normalizer"] = None
+    tokenizer["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    tokenizer["model"] |= {"byte_fallback": True, "unk_token": None}
+    return json.dumps(tokenizer, ensure_ascii=False)
 
 
 def shard_names(files: Files) -> list[str]:
@@ -153,7 +168,9 @@ def read_json(path: Path) -> Json:
 def only(theirs: Json, **supported: Any) -> None:
     """Refuse a setting that is given, and is not the one value that our model computes."""
     for key, value in supported.items():
-        if theirs.get(key) not in (None, value):
+        given = theirs.get(key)
+        is_rounded = isinstance(given, float) and isinstance(value, float) and math.isclose(given, value, rel_tol=1e-6)
+        if given not in (None, value) and not is_rounded:
             raise ValueError(f"{key}={theirs[key]} is not supported, only {value}")
 
 
@@ -181,9 +198,10 @@ def gpt2_config(theirs: Json) -> GPTConfig:
 
 def llama_config(theirs: Json) -> GPTConfig:
     bias = theirs.get("attention_bias", False)
+    if theirs.get("hidden_act") != "swish":  # another name for the same function
+        only(theirs, hidden_act="silu")
     only(
         theirs,
-        hidden_act="silu",
         head_dim=theirs["hidden_size"] // theirs["num_attention_heads"],
         quantization_config=None,
     )
@@ -191,7 +209,7 @@ def llama_config(theirs: Json) -> GPTConfig:
         raise ValueError("attention_bias and mlp_bias are supported only when they are equal")
     config = GPTConfig(
         vocab_size=theirs["vocab_size"],
-        block_size=theirs["max_position_embeddings"],
+        block_size=llama_length(theirs),
         n_layer=theirs["num_hidden_layers"],
         n_head=theirs["num_attention_heads"],
         n_embd=theirs["hidden_size"],
@@ -207,6 +225,14 @@ def llama_config(theirs: Json) -> GPTConfig:
     )
     posenc.build(config.posenc, config.shape)  # checks the options
     return config
+
+
+def llama_length(theirs: Json) -> int:
+    """Early configs with linear scaling keep the extended length under another key."""
+    length = theirs["max_position_embeddings"]
+    if "scaling=linear" in rope_spec(theirs):
+        return max(length, theirs.get("max_sequence_length") or 0)
+    return length
 
 
 def rope_spec(theirs: Json) -> str:
@@ -228,9 +254,9 @@ def rope_spec(theirs: Json) -> str:
         fixed |= {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": gain}
     if kind == "llama3":
         fixed |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    if unknown := sorted(rope.keys() - fixed.keys()):
-        raise ValueError(f"the RoPE parameter {unknown[0]} is not supported")
-    only(rope, **fixed)
+    if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim") and "attention_factor" not in rope:
+        raise ValueError("the RoPE parameter mscale is not supported together with mscale_all_dim")
+    only(rope, **fixed)  # transformers ignores any other key
     return posenc.join_spec("rope", options)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from data.corpus import Corpus
-from data.errors import UserError
-from data.prepare import prepare
+from data.overlap import trained_on
+from data.prepare import RULES, prepare
 from data.tokenizer import Tokenizer
-from lab.configs import read_config
-from lab.options import checked, declared, option
+from lab.configs import read_configs
+from lab.options import checked, declared, option, refuse_unknown
 from lab.plugins import plugin_option
 
 ADAMW_DEFAULTS = {"learning_rate": 0.003, "embedding_lr_scale": 30.0, "head_lr_scale": 2.0}
@@ -38,10 +38,13 @@ class Settings:
     )
     # The text
     data: str = option("sotu", "sotu, code, shakespeare, fineweb-edu, recall; a file, folder, glob or URL")
+    val_data: str = option("", "the validation set, in any form that data takes; by default a part of data")
     tokenizer: Literal["bpe", "gpt2", "char", "byte"] = option("bpe", "bpe is trained on the train split")
     vocab_size: int = option(1024, "of the bpe tokenizer", low=1)
-    text_key: str = option("text", "the field of JSONL and Parquet records that holds the text")
+    text_key: str = option("text", "the field of JSONL, CSV and Parquet records that holds the text")
     text_encoding: str = option("auto", "of the text files, as in cp1252")
+    separator: str = option("", "split plain text into documents at this, as in <|endoftext|>")
+    join: bool = option(False, "join short documents into long ones, which the length probes need")
     objective: Literal["causal", "mlm"] = option("causal", "next-token prediction, or masked language modelling")
     random_positions: int = option(0, "train on sorted position ids drawn from below this; 0 means consecutive ids")
     # The optimisation
@@ -77,12 +80,13 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "of the forward pass", free=True)
     compile: Literal["auto", "true", "false"] = option("auto", "auto compiles a run long enough to gain", free=True)
     flex: bool = option(False, "use flex_attention for distance biases (CUDA, compiled)", free=True)
-    wandb: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto is online if logged in", free=True)
-    wandb_project: str = option("", "by default WANDB_PROJECT, or nanopos", free=True)
+    wandb: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows wandb's settings", free=True)
+    wandb_project: str = option("", "by default wandb's own setting, or nanopos", free=True)
     wandb_run_name: str = option("", "by default the run folder's name", free=True)
     wandb_group: str = option("", "the wandb group", free=True)
 
     explicit: frozenset[str] = field(default=frozenset(), compare=False)  # the keys that the user gave
+    rules: int = RULES  # by which the text is read and split; a stored run or study keeps its own
 
     @classmethod
     def of(cls, **overrides: Any) -> Self:
@@ -97,10 +101,10 @@ class Settings:
         """From config.json or a checkpoint. What an older run lacks has its default."""
         values = {key: stored[key] for key in FIELDS if key in stored}
         values["plugin"] = tuple(values.get("plugin", ()))
-        return cls(**values)
+        return cls(**values, rules=stored.get("rules", 1))
 
     def stored(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in FIELDS}
+        return {key: getattr(self, key) for key in (*FIELDS, "rules")}
 
     def with_defaults(self, **defaults: Any) -> Self:
         """Other values for the settings that the user did not give."""
@@ -125,8 +129,30 @@ class Settings:
 
     def corpus(self, tokenizer: Tokenizer | None = None, held_out: bool = False) -> Corpus:
         """The text as tokens: a trained model's own, if its tokenizer is given."""
-        chosen = tokenizer or self.tokenizer
-        return prepare(self.data, chosen, self.vocab_size, self.text_key, self.text_encoding, held_out)
+        return prepare(
+            self.data,
+            tokenizer or self.tokenizer,
+            self.vocab_size,
+            self.text_key,
+            self.text_encoding,
+            held_out,
+            val_data=self.val_data,
+            separator=self.separator,
+            join=self.join,
+            rules=self.rules,
+        )
+
+    def leak_warning(self, corpus: Corpus) -> str:
+        """A run that keeps an older split may have trained on its validation text."""
+        if self.rules == RULES or self.data == "recall":
+            return ""
+        leaked = trained_on(corpus.val.documents(), corpus.train)
+        if not any(leaked):
+            return ""
+        return (
+            f"warning: {sum(leaked):,} of the {len(leaked):,} validation documents are in the training text too, so "
+            "the held-out losses are too low. This keeps its split; one in a new folder gets a corrected split."
+        )
 
     def differences(self, old: "Settings", ignored: Sequence[str] = ()) -> str:
         """Where these settings define another experiment than `old`, in words; empty if nowhere."""
@@ -137,19 +163,16 @@ class Settings:
 
 
 FIELDS = declared(Settings)
+TEXT = ("data", "val_data", "tokenizer", "vocab_size", "text_key", "text_encoding", "separator", "join")
 EXPERIMENT = [key for key, item in FIELDS.items() if not item.metadata.get("free")]
 PASSES = ("batch_size", "gradient_accumulation_steps")  # only their product defines the experiment
 
 
 def read_settings(configs: Sequence[str | Path], flags: Mapping[str, object]) -> Settings:
     """The door: from config files and unchecked flags to settings, which always have an `out_dir`."""
-    from_files: dict[str, Any] = {}
-    for name in configs:
-        assignments = read_config(name)
-        try:
-            from_files |= checked(Settings, assignments)
-        except UserError as error:
-            raise UserError(f"{name}: {error}") from None
+    assignments = read_configs(configs)
+    refuse_unknown([*assignments, *flags], FIELDS)
+    from_files = checked(Settings, assignments)
     from_flags = checked(Settings, flags)
     settings = Settings.of(**from_files | from_flags)
     if settings.out_dir:

@@ -10,11 +10,11 @@ from torch import Tensor
 import posenc
 from data.errors import UserError
 from lab.checkpoint import Checkpoint, unpack
-from lab.settings import Settings
+from lab.provenance import weights_hash
+from lab.settings import TEXT, Settings
 from model import GPT
 
 SHAPE = ("n_layer", "n_head", "n_embd", "bias", "n_kv_head", "mlp", "mlp_width", "norm", "qk_norm")
-TEXT = ("data", "tokenizer", "vocab_size", "text_key", "text_encoding")
 OPTIMIZER = ("optimizer", "learning_rate", "embedding_lr_scale", "head_lr_scale")
 # A pretrained model's weights are small, and the learning rates that suit training from scratch would wreck them.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "embedding_lr_scale": 1.0, "head_lr_scale": 1.0}
@@ -31,6 +31,13 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
     else:
         old = Settings.from_stored(source["settings"])
         inherited |= {key: getattr(old, key) for key in (*TEXT, "batch_size", "gradient_accumulation_steps")}
+        if "data" in settings.explicit and settings.data != old.data:  # these describe the old text alone
+            inherited |= {key: getattr(Settings, key) for key in ("val_data", "separator", "join")}
+        else:  # a new split could validate on what the source was trained on
+            settings = replace(settings, rules=min(settings.rules, old.rules))
+        block_size = settings.block_size if "block_size" in settings.explicit else old.block_size
+        if old.random_positions >= block_size:
+            inherited["random_positions"] = old.random_positions
         if "optimizer" not in settings.explicit or settings.optimizer == old.optimizer:
             inherited |= {key: getattr(old, key) for key in OPTIMIZER}
             inherited["learning_rate"] = old.learning_rate / 4
@@ -41,6 +48,29 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
     asked = settings.posenc if "posenc" in settings.explicit else None
     spec = inherit_encoding(config["posenc"], asked, config["block_size"])
     return replace(settings.with_defaults(**inherited), posenc=spec)
+
+
+def describe_source(source: Checkpoint) -> dict[str, Any]:
+    """What a run keeps of the checkpoint that it starts from, so that it can resume without it."""
+    return {
+        "model_config": source["model_config"],
+        "settings": source.get("settings"),
+        "iter": updates_behind(source),
+        "weights": source_weights(source),
+    }
+
+
+def updates_behind(source: Checkpoint) -> int:
+    """Its own and its source's. A run goes on with the batches that come after those."""
+    earlier = source.get("source") or {}
+    return source.get("iter", 0) + earlier.get("iter", 0)
+
+
+def source_weights(source: Checkpoint | None) -> str:
+    """A hash, from the checkpoint or from its description."""
+    if source and "model" in source:
+        return weights_hash(source["model"].values())
+    return source.get("weights", "") if source else ""
 
 
 def forerunners(old_names: list[str], names: list[str]) -> list[int | None]:

@@ -3,7 +3,10 @@
 import copy
 import math
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
+
+import torch
 
 import posenc
 from data.errors import UserError
@@ -61,22 +64,38 @@ class Extension:
         The factor is fixed here, once for a sequence, so that the cache agrees with a full pass. `crop` changes the
         input, not the model. Where a method changes nothing, the model itself comes back.
         """
-        config = self.change_config(model.config, length)
+        config = self.change_config(model, length)
         spec = self.change_spec(model.posenc, length)
         if config != model.config or spec != model.posenc.spec:
-            model = with_config(model, replace(config, posenc=spec))
+            extended = with_config(model, replace(config, posenc=spec))
+            if METHODS[self.name] == "factor":
+                is_scaled = any(map(acts_differently, model.posenc.parts, extended.posenc.parts))
+                posenc.require(is_scaled, f"{model.posenc.name} takes {self.name} scaling, but it changes nothing")
+            model = extended
         limit = model.posenc.max_length
         posenc.require(self.name == "crop" or length <= limit, f"{model.posenc.name} has only {limit} positions")
         return model
 
-    def change_config(self, config: GPTConfig, length: int) -> GPTConfig:
+    def why_idle(self, model: GPT, length: int) -> str:
+        """A notice if the method applies, but is the same as `plain` up to `length` tokens."""
+        try:
+            is_idle = length <= model.config.block_size if self.name == "crop" else self.apply(model, length) is model
+        except posenc.EncodingError:
+            return ""
+        if is_idle and self.name != "plain":
+            return f"--extend={self} does nothing here: for this model and {length:,} tokens, it equals plain."
+        return ""
+
+    def change_config(self, model: GPT, length: int) -> GPTConfig:
         """For the methods that fit any encoding."""
+        config = model.config
+        most_keys = min(length, model.posenc.attention_window or length)
         if self.name == "window":
             size = int(self.option) or config.block_size
-            return replace(config, window=size) if length > size else config
+            return replace(config, window=size) if most_keys > size else config
         if self.name == "logn":
             posenc.require(config.causal, "logn counts the keys before a query, which needs a causal mask")
-            return replace(config, logn=length > config.block_size)
+            return replace(config, logn=most_keys > config.block_size)
         return config
 
     def change_spec(self, encoding: posenc.Encoding, length: int) -> str:
@@ -94,7 +113,9 @@ class Extension:
     def change_options(self, encoding: posenc.Encoding, length: int) -> dict[str, Any]:
         if self.name == "rerope":
             posenc.require("rerope" in encoding.options, f"rerope applies to rope, not to {encoding.name}")
-            return encoding.options | {"rerope": int(self.option) or encoding.shape.block_size // 2}
+            size = int(self.option) or encoding.shape.block_size // 2
+            furthest = min(length, encoding.attention_window or length) - 1
+            return encoding.options | {"rerope": size} if furthest > size else encoding.options
         if METHODS[self.name] == "factor":
             return rescaled(encoding, self.name, self.option or length / encoding.shape.block_size)
         return encoding.options
@@ -111,6 +132,21 @@ def rescaled(encoding: posenc.Encoding, scaling: str, factor: float) -> dict[str
     if "train_length" in old and old["scaling"] == "none":  # it may have trained on, longer
         new["train_length"] = max(old["train_length"], encoding.shape.block_size)
     return new
+
+
+@torch.no_grad()
+def acts_differently(old: posenc.Encoding, new: posenc.Encoding) -> bool:
+    """On a few made-up tokens, spread over the training length, through every hook of every layer."""
+    shape = old.shape
+    device = next(chain(new.parameters(), new.buffers()), torch.empty(0)).device
+    pos = torch.linspace(0, shape.block_size - 1, 8, device=device).long()[None]
+    x = torch.randn(1, 8, shape.n_embd, generator=torch.Generator().manual_seed(0)).to(device)
+    if not torch.equal(old.embed(x, pos), new.embed(x, pos)):
+        return True
+    q = x.view(1, 8, shape.n_head, -1).transpose(1, 2)
+    k = q.flip(-1)
+    layers = range(shape.n_layer)
+    return any(not torch.equal(old.attend(q, k, q, pos, i, x), new.attend(q, k, q, pos, i, x)) for i in layers)
 
 
 def with_config(model: GPT, config: GPTConfig) -> GPT:

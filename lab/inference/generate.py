@@ -23,6 +23,8 @@ class Sampler:
     top_p: float = 1.0
 
     def draw(self, logits: Tensor, generator: torch.Generator) -> int:
+        if not logits.isfinite().all():
+            raise UserError("the model's logits are not finite here, so no token can be drawn.")
         if self.temperature == 0:
             return int(logits.argmax())
         count = min(self.top_k or len(logits), len(logits))
@@ -47,7 +49,9 @@ def choose_extension(model: GPT, spec: str, length: int) -> Extension:
     except EncodingError as error:
         raise UserError(f"--extend={extension} cannot reach {length} tokens: {error}. Leave --extend out.") from None
     L = model.config.block_size
-    if length > L and extension.name == "crop":
+    if spec and (reason := extension.why_idle(model, length)):
+        notice(reason)
+    elif length > L and extension.name == "crop":
         seen = f"{L + 1 - int(extension.option)} to {L}" if extension.option > 1 else L
         notice(
             f"past its training length the model reruns on the last {seen} tokens; "

@@ -1,5 +1,6 @@
 """The options of sample.py."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,17 @@ class SampleOptions:
     extend: str = option("", f"past the training length: {', '.join(METHODS)} (default: crop, a quarter at a time)")
     device: str = option("auto", "cpu, cuda or mps")
     plugin: tuple[str, ...] = plugin_option()
+
+    def idle(self) -> Iterator[str]:
+        """Notices about options that change nothing."""
+        reasons = {}
+        if self.temperature == 0:
+            reasons = dict.fromkeys(("top_k", "top_p", "seed"), "temperature 0 always takes the likeliest token")
+        if not self.prompt_file:
+            reasons["text_encoding"] = "it is that of --prompt_file"
+        for key, reason in reasons.items():
+            if getattr(self, key) != getattr(SampleOptions, key):
+                yield f"--{key} does nothing here: {reason}."
 
     def read_prompt(self) -> str:
         if not self.prompt_file:

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from data.errors import UserError
 from data.loader import IGNORE, Ids
 from model import GPT
 
 Window = tuple[Ids, Ids]  # inputs and targets of one length; targets that are IGNORE are not scored
 Floats = NDArray[np.float64]
 BATCH_TOKENS = 4096
+LARGEST_LOGIT = 1e15
 
 
 def mask_id(model: GPT) -> int | None:
@@ -29,6 +31,21 @@ def position_ids(model: GPT, length: int) -> torch.Tensor | None:
         return None
     ids = np.sort(np.random.default_rng(0).choice(limit, count, replace=False))
     return torch.from_numpy(ids[:length]).to(model.device)
+
+
+def refuse_unknown_ids(model: GPT, largest: int) -> None:
+    if largest >= model.config.vocab_size:
+        raise UserError(
+            f"the text has the token {largest}, which the tokenizer knows and the model does not: its embedding table "
+            f"ends at {model.config.vocab_size - 1}. Remove that token, or use the tokenizer that it was trained with."
+        )
+
+
+@torch.no_grad()
+def refuse_broken_weights(model: GPT) -> None:
+    logits = model(torch.arange(2, device=model.device)[None] % model.config.vocab_size)
+    if not logits.abs().max() < LARGEST_LOGIT:  # true of NaN too
+        raise UserError("this model's logits are huge or not finite: its training diverged, or its file is damaged.")
 
 
 @torch.no_grad()
@@ -57,17 +74,19 @@ def score(
 
 
 def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[Floats]:
-    x = torch.from_numpy(np.stack([inputs for inputs, _ in windows])).to(model.device)
-    y = torch.from_numpy(np.stack([targets for _, targets in windows])).to(model.device)
+    inputs, targets = (np.stack(side) for side in zip(*windows))
+    refuse_unknown_ids(model, max(inputs.max(), targets.max()))
+    x = torch.from_numpy(inputs).to(model.device)
+    y = torch.from_numpy(targets).to(model.device)
     scored = y != IGNORE
     hidden = model.hidden(x, position_ids(model, x.size(1)))[scored]  # (targets, C)
     at_once = max(1, 2**22 // model.config.vocab_size)  # all logits at once can outweigh the model
     values = []
-    for states, targets in zip(hidden.split(at_once), y[scored].split(at_once)):
+    for states, wanted in zip(hidden.split(at_once), y[scored].split(at_once)):
         logits = model.logits(states).float()
         if accuracy:
-            values.append(logits.argmax(-1) == targets)
+            values.append(logits.argmax(-1) == wanted)
         else:
-            values.append(F.cross_entropy(logits, targets, reduction="none"))
+            values.append(F.cross_entropy(logits, wanted, reduction="none"))
     by_window = torch.cat(values).cpu().double().split(scored.sum(1).tolist())
     return [part.numpy() for part in by_window]

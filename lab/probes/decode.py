@@ -15,7 +15,7 @@ CLASSES = 128  # positions to tell apart, spread evenly over a longer window
 
 def decode(probe: ProbeInput) -> Iterator[Row]:
     """The mean error in tokens at each layer. It is fitted on the first half of the text, and tested on the second."""
-    size = min(probe.block_size, longest(probe.documents))
+    size = min(probe.window, longest(probe.documents))
     spans = probe.spans(16 * probe.samples, size, apart=size + 1)
     half = len(spans) // 2
     if half < 2:

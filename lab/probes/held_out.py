@@ -1,10 +1,14 @@
 """The text that a model is probed on, which it was never trained on."""
 
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from data.corpus import Split, Tokens
-from data.errors import UserError
+from data.corpus import Corpus, Split, Tokens
+from data.errors import UserError, notice
+from data.overlap import trained_on
+from data.prepare import RULES
 from data.tokenizer import Tokenizer
 from lab.checkpoint import Checkpoint
 from lab.probes.options import EvalOptions
@@ -17,30 +21,87 @@ class HeldOut:
     name: str = ""  # for the folder of the results; none for the run's own validation set
     training: Split | None = None  # only beside the run's own validation set
     synthetic: bool = False
+    rules: int = RULES
 
 
-def held_out_text(saved: Checkpoint, tokenizer: Tokenizer, options: EvalOptions) -> HeldOut:
+def held_out_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: EvalOptions) -> HeldOut:
     if not options.chosen_probes:
         return HeldOut()
-    trained = Settings.from_stored(saved.get("settings", {}))
+    is_pretrained = "settings" not in saved
+    trained = Settings() if is_pretrained else Settings.from_stored(saved["settings"])
     asked = replace(
         trained,
         data=options.data or trained.data,
         text_key=options.text_key or trained.text_key,
         text_encoding=options.text_encoding or trained.text_encoding,
     )
-    synthetic = asked.data == "recall"
-    name = Path(asked.data).name
-    if name == Path(trained.data).name:  # the training text, perhaps moved: only its held-out part counts
+    if is_pretrained and asked.data == trained.data:  # the default text, with the targets of a trained model
+        return HeldOut(asked.corpus(tokenizer).val.documents())
+    if is_pretrained:
+        return other_text(asked, tokenizer)
+
+    own = training_text(saved, tokenizer, places(run, saved, trained if options.data else asked))
+    if not options.data:
+        if own is None:
+            raise missing_text(asked, tokenizer)
+        return validation_set(own, trained)
+
+    other = other_text(asked, tokenizer)
+    is_trained_on = trained_on(other.documents, own.train) if own and not other.synthetic else []
+    if own is None or any(is_trained_on) or asked.data == trained.data:  # it may be the training text, by any name
+        moved = training_text(saved, tokenizer, [asked])
+        if moved:
+            notice(f"{asked.data} is the text that this model was trained on, so only its validation set is read")
+            return validation_set(moved, trained)
+    if own is None:
+        notice(f"warning: {trained.data} has changed or is gone, so {asked.data} cannot be checked against it")
+    elif is_trained_on and all(is_trained_on):
+        notice(f"warning: this model was trained on {asked.data}, so these results are not of held-out text")
+    elif any(is_trained_on):
+        notice(f"left out {sum(is_trained_on):,} document(s) of {asked.data} that this model was trained on")
+        other.documents = [tokens for tokens, is_known in zip(other.documents, is_trained_on) if not is_known]
+    return other
+
+
+def validation_set(corpus: Corpus, trained: Settings) -> HeldOut:
+    if warning := trained.leak_warning(corpus):
+        notice(warning)
+    return HeldOut(corpus.val.documents(), "", corpus.train, trained.data == "recall", trained.rules)
+
+
+def other_text(asked: Settings, tokenizer: Tokenizer) -> HeldOut:
+    corpus = replace(asked, val_data="", rules=RULES).corpus(tokenizer, held_out=True)
+    for note in corpus.notes:
+        notice(note)
+    name = f"{folder_name([Path(asked.data).name], {})}-{corpus.fingerprint[:6]}"
+    return HeldOut(corpus.val.documents(), name, synthetic=asked.data == "recall")
+
+
+def places(run: str, saved: Checkpoint, settings: Settings) -> Iterator[Settings]:
+    """Where relative paths may start: here, where the run was started, or where that is now beside its folder."""
+    yield settings
+    run_folder = Path(run).absolute() if Path(run).is_dir() else Path(run).absolute().parent
+    beside = os.path.normpath(run_folder.joinpath(*[os.pardir] * len(Path(settings.out_dir).parts)))
+    for start in (saved.get("started_in", beside), beside):
+        paths = {key: getattr(settings, key) for key in ("data", "val_data")}
+        yield replace(settings, **{key: os.path.join(start, path) for key, path in paths.items() if path})
+
+
+def training_text(saved: Checkpoint, tokenizer: Tokenizer, candidates: Iterable[Settings]) -> Corpus | None:
+    """The first that has the very tokens that the model was trained and validated on."""
+    for settings in candidates:
         try:
-            corpus = asked.corpus(tokenizer)
-        except UserError as error:
-            raise UserError(f"{error}\nThe run was trained on {trained.data}; --data says where that is now.") from None
-        if corpus.fingerprint == saved.get("data_fingerprint", corpus.fingerprint):
-            return HeldOut(corpus.val.documents(), "", corpus.train, synthetic)
-        if not options.data:
-            raise UserError(
-                f"{asked.data} has changed since training. Restore it, or name the text to probe with --data."
-            )
-    corpus = asked.corpus(tokenizer, held_out=True)
-    return HeldOut(corpus.val.documents(), f"{folder_name([name], {})}-{corpus.fingerprint[:6]}", None, synthetic)
+            corpus = settings.corpus(tokenizer)
+        except UserError:
+            continue
+        if corpus.fingerprint == saved["data_fingerprint"]:
+            return corpus
+    return None
+
+
+def missing_text(settings: Settings, tokenizer: Tokenizer) -> UserError:
+    try:
+        settings.corpus(tokenizer)
+    except UserError as error:
+        return UserError(f"{error}\nThe run was trained on {settings.data}; --data says where that is now.")
+    return UserError(f"{settings.data} has changed since training. Restore it, or name the text to probe with --data.")

@@ -30,7 +30,8 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
     L = probe.block_size
     contexts = [x for x in (L * 2**k for k in range(1, 20)) if x <= max(probe.lengths)]
     if not probe.model.config.causal or not contexts:
-        yield Row("hits", "plain", 0, note="hits needs a causal model, and a context of twice the training length")
+        needed = "a context of twice the training length" if probe.model.config.causal else "a causal model"
+        yield Row("hits", "plain", 0, note=f"hits needs {needed}")
         return
     targets = min(TARGETS, max(1, probe.reach // 5))
     spans = probe.spans(2 * probe.samples, probe.reach, apart=targets)

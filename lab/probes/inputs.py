@@ -1,14 +1,17 @@
 """What every probe gets, the model and held-out text, and what all do with it: choose spans, score, summarise."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from data.corpus import Split, Tokens
 from data.errors import UserError
 from data.loader import Ids, examples
+from data.prepare import RULES
 from data.tokenizer import Tokenizer
 from lab.inference.extend import Extension
 from lab.inference.scoring import BATCH_TOKENS, Floats, Window, mask_id, score
@@ -17,7 +20,10 @@ from lab.probes.rows import Row
 from lab.probes.stats import bootstrap
 from model import GPT
 
+T = TypeVar("T")
+
 FEW_DOCUMENTS = 8  # with fewer, windows are resampled instead
+LONG_WINDOW = 8192
 
 
 @dataclass
@@ -76,33 +82,50 @@ class ProbeInput:
     batch_tokens: int = BATCH_TOKENS
     synthetic: bool = False  # the recall task
     training: Split | None = None  # the rest of the same text, if the model was trained on that
+    rules: int = RULES  # a stored run keeps its targets
     progress: Callable[[int], object] | None = None
 
     @property
     def block_size(self) -> int:
         return self.model.config.block_size
 
+    @property
+    def window(self) -> int:
+        """For probes inside the training length: that length, unless it is huge or the text cannot supply it."""
+        if self.block_size <= min(self.reach, LONG_WINDOW) or not self.lengths:
+            return min(self.block_size, LONG_WINDOW)
+        return min(self.block_size, max(self.lengths))
+
     def spans(self, count: int, length: int, apart: int) -> Spans:
         """Up to `count` spans of `length` + 1 tokens, spread evenly over the text and ending `apart` tokens apart."""
-        candidates = []
+        ends = {}  # by document
         for document, tokens in enumerate(self.documents):
             room = len(tokens) - length
             if room > 0:
                 # Shifted in each document, or else the content of a window would give its position away.
                 shift = document * 7919 % min(apart, room)
-                candidates += [(document, end) for end in range(len(tokens) - shift, length, -apart)]
-        if not candidates:
+                ends[document] = range(len(tokens) - shift, length, -apart)
+        if not ends:
             raise too_long(length, self.documents)
 
-        count = min(count, len(candidates))
+        picked = spread([(document, end) for document in ends for end in ends[document]], count)
+        is_lopsided = len({document for document, _ in picked}) < min(FEW_DOCUMENTS, len(ends), count)
+        if is_lopsided and self.rules > 1:  # a few long documents hold most of the text, so give all an equal share
+            share = math.ceil(count / len(ends))
+            picked = spread([(document, end) for document in ends for end in spread(ends[document], share)], count)
         spans = Spans()
-        for i in range(count):
-            document, end = candidates[(2 * i + 1) * len(candidates) // (2 * count)]  # the middle of the i-th share
+        for document, end in picked:
             spans.add(self.documents[document][end - length - 1 : end], document)
         return spans
 
     def score(self, windows: Sequence[Window], model: GPT | None = None, accuracy: bool = False) -> list[Floats]:
         return score(model or self.model, windows, self.batch_tokens, accuracy, self.progress)
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """The middle one of each of `count` equal shares."""
+    count = min(count, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
 def longest(documents: Sequence[Tokens]) -> int:
@@ -113,13 +136,22 @@ def longest(documents: Sequence[Tokens]) -> int:
 def too_long(length: int, documents: Sequence[Tokens]) -> UserError:
     return UserError(
         f"a context of {length:,} tokens is too long for this text: the longest that one held-out document can supply "
-        f"is {longest(documents):,}. Give longer text with --data."
+        f"is {longest(documents):,}. Give longer text with --data, or join short documents with --join=true."
     )
 
 
 def usual_lengths(block_size: int, times: int = 16) -> list[int]:
     """Powers of two times the training length, from a sixteenth of it."""
     return sorted({max(2, block_size * 2**k // 16) for k in range(4 + times.bit_length())})
+
+
+def supported(documents: Sequence[Tokens], lengths: Sequence[int], block_size: int, rules: int = RULES) -> list[int]:
+    """The lengths that the text can supply: from FEW_DOCUMENTS documents, if that many hold the training length."""
+    supplies = sorted((len(tokens) - 1 for tokens in documents), reverse=True)
+    limit = longest(documents)
+    if rules > 1 and len(supplies) >= FEW_DOCUMENTS and supplies[FEW_DOCUMENTS - 1] >= block_size:
+        limit = supplies[FEW_DOCUMENTS - 1]
+    return [x for x in lengths if x <= limit]
 
 
 def choose_lengths(

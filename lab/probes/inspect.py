@@ -29,7 +29,7 @@ def inspect(probe: ProbeInput, folder: Path) -> Iterator[Row]:
 def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
     model = probe.model
     encoding = model.posenc
-    L = probe.block_size
+    L = probe.window
     is_added = encoding.uses("embed")
 
     table = internals.position_table(model, L)
@@ -41,7 +41,7 @@ def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
 
     scores = internals.score_by_distance(model, int(min(4 * L, encoding.max_length)))
     if scores.any():
-        score_picture(scores, L, folder)
+        score_picture(scores, probe.block_size, folder)
     else:
         yield Row("inspect", "score", 0, note="the first layer's score does not depend on distance")
 

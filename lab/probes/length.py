@@ -6,7 +6,7 @@ import numpy as np
 
 from data.loader import IGNORE, Ids
 from lab.inference.scoring import Floats, Window
-from lab.probes.inputs import ProbeInput
+from lab.probes.inputs import ProbeInput, Spans
 from lab.probes.rows import Row
 from model import GPT
 from posenc import EncodingError
@@ -16,9 +16,7 @@ MASKED_TARGETS = 16  # they fit one window from a context of 64 on, so that more
 
 
 def length(probe: ProbeInput) -> Iterator[Row]:
-    most_targets = TARGETS if probe.model.config.causal else MASKED_TARGETS
-    targets = min(most_targets, max(1, probe.reach // 5))  # so that at every length, the windows fit in the span
-    spans = probe.spans(probe.samples * TARGETS // most_targets, probe.reach, apart=targets)
+    spans, targets = length_spans(probe)
     examples = list(zip(*spans.examples(probe.model)))
     plain_losses: dict[int, list[Floats]] = {}  # by context length; shared by the methods that change nothing there
 
@@ -37,6 +35,13 @@ def length(probe: ProbeInput) -> Iterator[Row]:
             else:
                 losses = tail_losses(probe, model, examples, targets, context)
             yield spans.row("length", extension, x, losses)
+
+
+def length_spans(probe: ProbeInput) -> tuple[Spans, int]:
+    """The spans, and the number of targets at the end of each."""
+    most_targets = TARGETS if probe.model.config.causal else MASKED_TARGETS
+    targets = min(most_targets, max(1, probe.reach // 5))  # so that at every length, the windows fit in the span
+    return probe.spans(probe.samples * TARGETS // most_targets, probe.reach, apart=targets), targets
 
 
 def tail_losses(probe: ProbeInput, model: GPT, examples: list[Window], targets: int, context: int) -> list[Floats]:

@@ -34,7 +34,7 @@ def pairs(probe: ProbeInput) -> Iterator[Row]:
         if changed:
             for i, loss in zip(changed, sentence_losses(probe, list(changed.values()))):
                 gap = loss - real_losses[i]
-                wins[i] = np.array([0.5 if abs(gap) < TIE else float(gap > 0)])
+                wins[i] = np.heaviside([0.0 if abs(gap) < TIE else gap], 0.5)  # NaN stays NaN
         row = sentences.row("pairs", "exchange", distance, wins, "share")
         yield row if spaces or row.note else replace(row, note=NO_SPACES)
 

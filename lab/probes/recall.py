@@ -23,10 +23,10 @@ CANNOT = "this model cannot recall even inside its training length, so these row
 
 
 def recall(probe: ProbeInput) -> Iterator[Row]:
-    L = probe.block_size
+    L = probe.window
     size, distances = size_and_distances(probe)
     if not distances:
-        note = "recall needs a causal model, and a block_size and a text of 8 tokens or more"
+        note = "recall needs windows of 8 tokens or more" if probe.model.config.causal else "recall needs a causal model"
         yield Row("recall", "plain", 0, note=note)
         return
     spans = recall_spans(probe, size)
@@ -65,7 +65,7 @@ def copy_gain(probe: ProbeInput) -> float | None:
 
 def size_and_distances(probe: ProbeInput) -> tuple[int, list[int]]:
     """The span's size, and the distances that fit: none, where the probe does not apply."""
-    L = probe.block_size
+    L = probe.window
     size = min(16, L // 4)
     if size < 2 or not probe.model.config.causal:
         return size, []
@@ -97,7 +97,7 @@ def recall_at(probe: ProbeInput, texts: Ids, size: int, distance: int, extension
 
 def score_planted(probe: ProbeInput, texts: Ids, planted: Ids, distance: int, extension: Extension) -> list[Floats]:
     size = planted.shape[1]
-    context = min(probe.reach, max(probe.block_size, distance + size))
+    context = min(probe.reach, max(probe.window, distance + size))
     model = extension.apply(probe.model, context)
     windows = texts[:, -context - 1 :].copy()
     windows[:, -size - distance : -distance] = planted

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from data.corpus import Tokens
+from data.errors import notice
 from data.tokenizer import Tokenizer
 from lab.cli import progress_bar
 from lab.inference.extend import USUAL_METHODS, Extension
@@ -13,9 +14,9 @@ from lab.probes.chunked import chunked
 from lab.probes.decode import decode
 from lab.probes.held_out import HeldOut
 from lab.probes.hits import hits
-from lab.probes.inputs import ProbeInput, choose_lengths, halves, longest, usual_lengths
+from lab.probes.inputs import FEW_DOCUMENTS, ProbeInput, choose_lengths, halves, longest, supported, usual_lengths
 from lab.probes.inspect import inspect
-from lab.probes.length import length
+from lab.probes.length import length, length_spans
 from lab.probes.options import SAMPLES, EvalOptions
 from lab.probes.order import order
 from lab.probes.pairs import pairs
@@ -25,6 +26,7 @@ from lab.probes.rows import Row
 from lab.probes.text import own_texts
 from model import GPT
 
+EXTENDED = ("length", "position", "chunked", "recall", "hits")  # the probes that take extension methods
 MEASURES: dict[str, Callable[[ProbeInput], Iterator[Row]]] = {
     "length": length,
     "position": position,
@@ -51,25 +53,49 @@ def probe_input(
         batch_tokens=options.batch_size * L or BATCH_TOKENS,
         synthetic=text.synthetic,
         training=text.training,
+        rules=text.rules,
     )
     if not options.chosen_probes:
         return probe, []
 
     probe.documents = halves(text.documents)[1] if options.half else text.documents
     usual = usual_lengths(L, 4 if pretrained else 16)
-    probe.lengths, probe.reach = choose_lengths(probe.documents, usual, options.lengths, options.reach)
-    if "length" not in options.chosen_probes or options.lengths or options.reach:
+    fitting = usual if options.reach else supported(probe.documents, usual, L, text.rules) or usual
+    probe.lengths, probe.reach = choose_lengths(probe.documents, fitting, options.lengths, options.reach)
+    if "length" not in options.chosen_probes:
         return probe, []
-    note = f"the longest context that this text can supply is {longest(probe.documents):,} tokens"
-    return probe, [Row("length", "plain", x, note=note) for x in usual if x not in probe.lengths]
+    spans, _ = length_spans(probe)
+    notice(f"length reads {len(spans)} window(s) of {probe.reach:,} tokens, in {len(set(spans.documents))} document(s)")
+    left_out = [] if options.lengths or options.reach else [x for x in usual if x not in probe.lengths]
+    return probe, [Row("length", "plain", x, note=why_left_out(probe.documents, x)) for x in left_out]
 
 
-def run_probes(probe: ProbeInput, options: EvalOptions, folder: Path) -> Iterator[Row]:
-    """`folder` gets the pictures of `inspect`."""
-    yield from own_texts(probe, options.text)
+def why_left_out(documents: list[Tokens], length: int) -> str:
+    if length > longest(documents):
+        return f"the longest context that this text can supply is {longest(documents):,} tokens"
+    return f"fewer than {FEW_DOCUMENTS} held-out documents are this long; --lengths scores those few"
+
+
+def idle_options(probe: ProbeInput, options: EvalOptions) -> Iterator[str]:
+    """Notices about options that change none of this call's rows."""
+    if not options.chosen_probes:
+        for key in ("data", "text_key", "text_encoding", "lengths", "reach", "samples", "extend", "half"):
+            if getattr(options, key):
+                yield f"--{key} does nothing here: with --text alone, no probe runs."
+    elif options.extend and not set(options.chosen_probes) & set(EXTENDED):
+        yield f"--extend does nothing here: only {', '.join(EXTENDED)} take it."
+    elif options.extend:
+        for extension in probe.extensions:
+            if reason := extension.why_idle(probe.model, max(probe.lengths)):
+                yield reason
+
+
+def run_probes(probe: ProbeInput, options: EvalOptions, folder: Path) -> Iterator[list[Row]]:
+    """The rows of each probe, as it ends. `folder` gets the pictures of `inspect`."""
+    names = ["text", *options.chosen_probes] if options.text else list(options.chosen_probes)
     cheap = ("length", "recall") if probe.synthetic else ("length",)  # unasked, only these try every method
     layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} probes [{elapsed}{postfix}]"
-    with progress_bar(total=len(options.chosen_probes), bar_format=layout, leave=False, miniters=0) as bar:
+    with progress_bar(total=len(names), bar_format=layout, leave=False, miniters=0) as bar:
         scored = 0
 
         def advance(tokens: int) -> None:
@@ -77,11 +103,16 @@ def run_probes(probe: ProbeInput, options: EvalOptions, folder: Path) -> Iterato
             scored += tokens
             bar.set_postfix_str(f"{scored:,} tokens scored")
 
-        for name in options.chosen_probes:
+        for name in names:
             bar.set_description_str(name)
             extensions = probe.extensions if options.extend or name in cheap else [Extension()]
             chosen = replace(probe, extensions=extensions, progress=advance)
-            yield from inspect(chosen, folder) if name == "inspect" else MEASURES[name](chosen)
+            if name == "text":
+                yield list(own_texts(chosen, options.text))
+            elif name == "inspect":
+                yield list(inspect(chosen, folder))
+            else:
+                yield list(MEASURES[name](chosen))
             bar.update()
 
 

@@ -8,10 +8,12 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from data.cache import digest
 from data.errors import UserError, notice
 from lab.checkpoint import is_pretrained
 from lab.files import write_json, write_text
 from lab.probes.rows import Row
+from lab.provenance import changes
 from lab.settings import folder_name
 
 FORMAT_VERSION = 1
@@ -47,17 +49,23 @@ def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:
 
 
 def add_results(folder: Path, rows: Sequence[Row], identity: dict[str, Any]) -> list[Row]:
-    """Add rows to those that the folder has of the same weights. Returns them all."""
+    """Add rows to those that the folder has of the same weights and code. Returns them all."""
     path = folder / "eval.json"
     earlier, stored = read_results(path)
     if earlier and stored.get("weights") != identity["weights"]:
-        kept_as = path.replace(folder / f"eval-{stored.get('weights')}.json")
-        notice(f"the earlier results are of other weights, and are kept as {kept_as}")
-        earlier = []
+        earlier = set_aside(path, stored.get("weights"), "are of other weights")
+    elif earlier and (changed := changes(stored.get("origin", {}), identity["origin"])):
+        earlier = set_aside(path, digest(stored)[:12], f"were made before {changed} changed")
     merged = merge(earlier, rows)
     write_json(path, to_json(merged, **identity))
     write_text(folder / "results.csv", to_csv([asdict(row) for row in merged]))
     return merged
+
+
+def set_aside(path: Path, tag: object, reason: str) -> list[Row]:
+    kept_as = path.replace(path.with_name(f"eval-{tag}.json"))
+    notice(f"the earlier results {reason}, and are kept as {kept_as}")
+    return []
 
 
 def merge(earlier: Sequence[Row], new: Sequence[Row]) -> list[Row]:

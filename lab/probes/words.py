@@ -1,34 +1,57 @@
 """Words and sentences in a row of tokens, and ways to reorder them that keep the same tokens."""
 
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import regex
 
 from data.corpus import Tokens
 from data.tokenizer import Tokenizer
 
 Word = list[int]  # the slots of its tokens
 Sentence = list[Word]
-NO_SPACES = "the text has no spaces, so each token counts as a word"
-SENTENCE_END = re.compile(r"""[.!?。！？]["'”’)\]]*\s*$""")
+NO_SPACES = "the text has no spaces between its words, so each character or longer token counts as a word"
+SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”’)\]」』）》»]*\s*$""")
+CHARACTER = regex.compile(r"\X")  # with its combining marks
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 
 
 def has_spaces(tokenizer: Tokenizer, documents: Sequence[Tokens]) -> bool:
     sample = np.concatenate([text[:2000] for text in documents[:50]])
     text = tokenizer.decode(sample.tolist())
-    return 20 * len(text.split()) > len(text)
+    return 20 * len(text.split()) > len(text) > 3 * len(UNSPACED.findall(text))
+
+
+def character_edges(raw: bytes) -> dict[int, bool]:
+    """The offsets at which one whole character follows another, and whether either is of a script without spaces."""
+    if raw.isascii():
+        return dict.fromkeys(range(len(raw)), False)
+    edges = {}
+    offset = 0
+    after_unspaced = False
+    for character in CHARACTER.findall(raw.decode(errors="surrogateescape")):
+        is_unspaced = bool(UNSPACED.match(character))
+        is_fragment = "\udc80" <= character[0] <= "\udcbf"  # the later bytes of a character that the window cuts
+        if not is_fragment:
+            edges[offset] = is_unspaced or after_unspaced
+        offset += len(character.encode(errors="surrogateescape"))
+        after_unspaced = is_unspaced
+    return edges
 
 
 def split_words(tokenizer: Tokenizer, tokens: Tokens, spaces: bool) -> list[Word]:
-    """A word is led by its whitespace. Without spaces, every token is a word."""
+    """A word is led by its whitespace. Without spaces, it is the fewest tokens that make whole characters."""
+    pieces = [tokenizer.token_bytes(token) for token in tokens.tolist()]
+    edges = character_edges(b"".join(pieces))
     words: list[Word] = []
+    offset = 0
     after_space = False
-    for slot, token in enumerate(tokens.tolist()):
-        piece = tokenizer.token_bytes(token)
-        if not words or not spaces or (piece[:1].isspace() and not after_space):
+    for slot, piece in enumerate(pieces):
+        ends_word = not after_space and (piece[:1].isspace() or edges.get(offset))
+        if not words or (offset in edges and (ends_word or not spaces)):
             words.append([])
         words[-1].append(slot)
+        offset += len(piece)
         after_space = piece[-1:].isspace()
     return words
 

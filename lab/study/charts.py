@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lab.probes import plots
 from lab.study.document import Picture
-from lab.study.results import Arm, band
+from lab.study.results import Arm, band, by_targets
 from lab.study.tables import Measure
 
 SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # and otherwise plain
@@ -34,35 +34,36 @@ def unit_of(arm: Arm, probe: str) -> str:
     return arm.select(probe).dropna(subset="value")["unit"].iloc[0]
 
 
-def probe_pictures(arms: list[Arm], folder: Path) -> dict[str, Picture]:
-    pictures = {}
-    block_sizes = {arm.settings.block_size for arm in arms}
-    shared_block_size = block_sizes.pop() if len(block_sizes) == 1 else None
-    for probe, caption in CAPTIONS.items():
-        variant = SHOWN_VARIANT.get(probe, "plain")
-        drawn = [arm for arm in arms if arm.curve(probe, variant).points]
-        if not drawn:
-            continue
-        curves = [arm.curve(probe, variant) for arm in drawn]
-        chance = drawn[0].curve(probe, "chance")
+def numbered(folder: Path, name: str, group: int) -> Path:
+    return folder / (f"{name}-{group + 1}.png" if group else f"{name}.png")
+
+
+def probe_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Picture]:
+    """One for each group of arms that scored the same targets."""
+    variant = SHOWN_VARIANT.get(probe, "plain")
+    drawn = [arm for arm in arms if arm.curve(probe, variant).points]
+    for i, group in enumerate(by_targets(drawn, probe)):
+        curves = [arm.curve(probe, variant) for arm in group]
+        chance = group[0].curve(probe, "chance")
         if chance.points:
             curves.append(replace(chance, label="chance"))
-        pictures[probe] = Picture(folder / f"{probe}.png", caption)
-        plots.probe_figure(probe, curves, unit_of(drawn[0], probe), shared_block_size, pictures[probe].path)
-    return pictures
+        block_sizes = {arm.settings.block_size for arm in group}
+        shared_block_size = block_sizes.pop() if len(block_sizes) == 1 else None
+        path = numbered(folder, probe, i)
+        plots.probe_figure(probe, curves, unit_of(group[0], probe), shared_block_size, path)
+        yield Picture(path, CAPTIONS[probe])
 
 
 def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Picture]:
     for metric, title in METRICS.items():
         logged = [arm for arm in arms if metric in arm.metrics]
-        if not logged:
-            continue
-        curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in logged]
-        path = folder / f"{metric}.png"
-        with plots.figure(path) as (_, [[axes]]):
-            plots.draw(axes, curves, log_x=False, markers=metric != "train_loss")
-            axes.set(title=title, xlabel="updates", ylabel="nats/token")
-        yield Picture(path)
+        for i, group in enumerate(by_targets(logged, "length")):
+            curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in group]
+            path = numbered(folder, metric, i)
+            with plots.figure(path) as (_, [[axes]]):
+                plots.draw(axes, curves, log_x=False, markers=metric != "train_loss")
+                axes.set(title=title, xlabel="updates", ylabel="nats/token")
+            yield Picture(path)
 
 
 def seeds_picture(arms: list[Arm], title: str, key: Measure, path: Path) -> Picture:

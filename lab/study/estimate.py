@@ -11,7 +11,8 @@ from lab.device import synchronize
 from lab.inference.extend import USUAL_METHODS
 from lab.probes.options import SAMPLES
 from lab.study.grid import Study
-from lab.study.plan import Job, Plan
+from lab.study.job import Job
+from lab.study.plan import Plan
 
 START_UP = 10  # seconds for each run
 

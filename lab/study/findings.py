@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from statistics import mean
 
 from lab.probes.recall import ENOUGH
-from lab.study.results import TOLERANCE, Arm, baseline_of, paired
+from lab.study.results import TOLERANCE, Arm, baseline_of, by_targets, paired
 from lab.study.tables import SHUFFLE, Measure, direction, far_measure, loss_at, number
 
 
 def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
+    yield from other_targets(arms)
     yield from verdicts(arms)
     yield from against_baseline(arms, baseline, "loss at the training length", loss_at(1))
     yield from against_baseline(arms, baseline, *far_measure(arms))
@@ -18,6 +19,13 @@ def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
     yield from recall_reached(arms)
     yield from shuffling_costs(arms)
     yield from scaffolds(arms)
+
+
+def other_targets(arms: list[Arm]) -> Iterator[str]:
+    groups = by_targets(arms, "length")
+    if len(groups) > 1:
+        names = "; ".join(", ".join(arm.name for arm in group) for group in groups)
+        yield f"The arms scored different targets, so their losses compare only within each of these groups: {names}."
 
 
 def verdicts(arms: list[Arm]) -> Iterator[str]:
@@ -75,7 +83,7 @@ def shuffling_costs(arms: list[Arm]) -> Iterator[str]:
     for arm in arms:
         cost = arm.mean(SHUFFLE)
         if not math.isnan(cost):
-            by_task[arm.task].append((cost, arm.name))
+            by_task[arm.task, arm.targets("order")].append((cost, arm.name))
     for costs in by_task.values():
         if len(costs) > 1:
             least, most = (f"{number(cost, 2)} ({name})" for cost, name in (min(costs), max(costs)))

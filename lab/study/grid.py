@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +14,15 @@ from typing import Any, Literal
 
 from data.errors import UserError
 from lab.cli import command
-from lab.configs import read_config
-from lab.options import as_list, checked, convert, declared, is_list, nearest, option
+from lab.configs import read_configs
+from lab.options import as_list, checked, convert, declared, is_list, nearest, option, refuse_unknown
 from lab.probes.options import PROBES, Probe, ProbeOptions
 from lab.settings import EXPERIMENT, FIELDS, Settings, folder_name
-from lab.training.folder import read_record
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
+LABELS = ("plugin", "summary", "wandb", "wandb_project", "wandb_run_name", "wandb_group")  # which change no number
+MAX_RUNS = 5000
 Grid = dict[str, list[Any]]  # the values of each setting
 
 
@@ -82,11 +85,6 @@ class Study:
         return list(dict.fromkeys(file for run in self.runs for file in run.settings.plugin))
 
     @cached_property
-    def stored_record(self) -> dict[str, Any] | None:
-        """The config.json of a run that the folder already holds, whose precision new runs follow."""
-        return next((read_record(path.parent) for path in sorted(self.folder.glob("runs/*/config.json"))), None)
-
-    @cached_property
     def tunes(self) -> bool:
         """Whether any arm has several learning rates."""
         return len({(run.arm, run.learning_rate) for run in self.runs}) > len(self.arms)
@@ -95,11 +93,9 @@ class Study:
 def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> Study:
     """The door: from config files and unchecked flags to a study."""
     flags = {key: value for key, value in flags.items() if value is not None}
-    stated: dict[str, Any] = {}
-    for name in configs or ["study"]:
-        stated |= read_config(name)
-
+    stated = read_configs(configs or ["study"])
     own_keys = declared(StudyOptions)
+    refuse_unknown([*stated, *flags], [*FIELDS, *own_keys, "arms"])
     options = StudyOptions(**checked(StudyOptions, {k: v for k, v in (stated | flags).items() if k in own_keys}))
     arms = read_arms((stated | flags).get("arms"))
     from_files = read_grid({key: value for key, value in stated.items() if key not in (*own_keys, "arms")})
@@ -108,15 +104,16 @@ def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> St
 
     shared: Grid = {"posenc": CORE if "" in arms else CORE[:1], "seed": [0, 1, 2]}
     shared |= from_files | from_flags
-    if any(shared.get("stop_at", ())) or any(shared.get("overwrite", ())):
-        raise UserError("a study takes neither stop_at nor overwrite. Interrupt it at will, or choose another out_dir.")
+    check_arms(arms, from_flags)
     tokens_differ = any(len(shared.get(key, ())) > 1 for key in ("tokenizer", "vocab_size"))
     if tokens_differ and "eval_tokens" not in from_flags:
         shared["eval_tokens"] = [2**23]  # bits per byte compare only on the same text, so validate on all of it
 
     [out_dir] = shared.pop("out_dir", [""])
     folder = Path(out_dir) if out_dir else default_folder(configs, from_flags)
-    runs = cross({name: shared | own | from_flags for name, own in arms.items()}, folder)
+    grids = {name: shared | own | from_flags for name, own in arms.items()}
+    check_grids(list(grids.values()))
+    runs = cross(grids, folder)
     study = Study(folder, runs, options, as_command(configs, flags))
     if study.baseline not in study.arms:
         hint = nearest(study.baseline, study.arms)
@@ -130,7 +127,29 @@ def read_arms(arms: object) -> dict[str, Grid]:
         return {"": {}}
     if not (isinstance(arms, dict) and arms and all(isinstance(own, dict) for own in arms.values())):
         raise UserError('arms maps each name to its own settings, as in arms = {"wide": {"n_embd": 256}}.')
+    refuse_unknown([key for own in arms.values() for key in own], FIELDS)
     return {str(name): read_grid(own) for name, own in arms.items()}
+
+
+def check_arms(arms: dict[str, Grid], flags: Grid) -> None:
+    """Arms that are meant to differ must not end up sharing their runs."""
+    for key in FIELDS:
+        if key == "out_dir" and any(key in own for own in arms.values()):
+            raise UserError("an arm takes no out_dir: its runs are in the study's folder.")
+        if len({repr(own.get(key)) for own in arms.values()}) == 1 or key in LABELS:
+            continue
+        if key not in EXPERIMENT:
+            raise UserError(f"the arms differ in {key}, and a study has one {key} for all. Run a study for each.")
+        if key in flags and key != "seed":
+            raise UserError(f"the arms differ in {key}, and --{key} would make them the same. Leave that flag out.")
+
+
+def check_grids(grids: list[Grid]) -> None:
+    if any(any(grid.get(key, ())) for grid in grids for key in ("stop_at", "overwrite")):
+        raise UserError("a study takes neither stop_at nor overwrite. Interrupt it at will, or choose another out_dir.")
+    count = sum(math.prod(map(len, grid.values())) for grid in grids)
+    if count > MAX_RUNS:
+        raise UserError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it into several studies.")
 
 
 def read_grid(values: Mapping[str, object]) -> Grid:
@@ -141,7 +160,8 @@ def read_axis(key: str, value: object) -> list[Any]:
     """The checked values of a setting, from a list, a flag's commas or a single value."""
     if key in FIELDS and is_list(FIELDS[key]):
         return [convert(Settings, key, value)]
-    if isinstance(value, str) and key in EXPERIMENT and not (key == "data" and Path(value).exists()):
+    is_one_value = key == "separator" or (key in ("data", "val_data") and os.path.exists(str(value)))
+    if isinstance(value, str) and key in EXPERIMENT and not is_one_value:
         value = [part.strip() for part in value.split(",")]
     values = [convert(Settings, key, one) for one in as_list(value)]
     if not values:
@@ -163,13 +183,15 @@ def default_folder(configs: Sequence[str | Path], flags: Grid) -> Path:
 def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
     """A run is found by a hash of its experiment, so it is reused however the grid around it changes."""
     folders = {path.name[-8:]: path for path in sorted(study_folder.glob("runs/*"), reverse=True)}
+    digests: dict[str, str] = {}  # in a large grid, two may start alike
     runs = []
     for name, grid in grids.items():
         axes = [key for key, values in grid.items() if len(values) > 1]  # posenc is first
         for values in itertools.product(*grid.values()):
             chosen = dict(zip(grid, values))
             settings = Settings.of(**chosen)
-            key = experiment_hash(settings)
+            digest = experiment_hash(settings)
+            key = digest[:8] if digests.setdefault(digest[:8], digest) == digest else digest[8:16]
             varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
             new_folder = study_folder / "runs" / f"{folder_name([settings.posenc], varied)}-{key}"
             folder = folders.setdefault(key, new_folder)  # arms that differ only in name share their runs
@@ -193,7 +215,7 @@ def experiment_hash(settings: Settings) -> str:
     own = {key: getattr(settings, key) for key in settings.explicit if key in EXPERIMENT}
     if not settings.inherits:  # under init_from, a default's value is an override too
         own = {key: value for key, value in own.items() if value != getattr(usual, key)}
-    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
+    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()
 
 
 def as_command(configs: Sequence[str | Path], flags: Mapping[str, object]) -> str:

@@ -1,8 +1,7 @@
 """Checking a whole study before its first run, and working out what is left to do."""
 
-import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,60 +9,23 @@ import psutil
 import torch
 
 import posenc
+from data.corpus import Corpus, Tokens
 from data.errors import UserError
 from data.threads import usable_cores
 from lab import checkpoint
+from lab.checkpoint import Checkpoint
 from lab.device import choose_device, choose_dtype, dtype_name, stored_dtype
 from lab.inference.extend import Extension
 from lab.plugins import is_from_a_file
-from lab.probes.inputs import choose_lengths, halves, longest, usual_lengths
+from lab.probes.inputs import choose_lengths, halves, supported, usual_lengths
 from lab.probes.options import EvalOptions
-from lab.provenance import code_hash
-from lab.settings import Settings
+from lab.provenance import changes, probing_origin, training_origin
+from lab.settings import TEXT, Settings
 from lab.study.grid import Run, Study
-from lab.training.experiment import Experiment, memory_needed, plan
-from lab.training.folder import read_metrics, read_record
-
-
-@dataclass
-class Job:
-    """One run folder: trained, then probed."""
-
-    run: Run
-    experiment: Experiment
-    probing: EvalOptions
-    stale: str = ""  # why its results may not be those of today's code and text
-
-    @property
-    def rows_file(self) -> Path:
-        """Named by a hash of how it is probed. Stored studies are found by it, so its spelling is fixed."""
-        words = []
-        for key in ("probes", "lengths", "reach", "extend", "samples"):
-            if values := getattr(self.probing, key):
-                words.append(f"--{key}={','.join(map(str, values)) if isinstance(values, tuple) else values}")
-        if self.probing.half:
-            words.append("--half")
-        digest = hashlib.sha256(repr(words).encode()).hexdigest()
-        return self.run.folder / "eval" / f"study-{digest[:8]}.json"
-
-    @property
-    def failure_file(self) -> Path:
-        return self.run.folder / "failure.txt"
-
-    @property
-    def failure(self) -> str:
-        if self.rows_file.exists() or not self.failure_file.exists():  # another copy of the study may have succeeded
-            return ""
-        return self.failure_file.read_text(encoding="utf-8")
-
-    @property
-    def finished(self) -> bool:
-        """A run that diverged would only do so again. One that failed otherwise gets another try."""
-        return self.rows_file.exists() or self.failure.startswith("diverged")
-
-    @property
-    def steps_done(self) -> int:
-        return max((record["iter"] for record in read_metrics(self.run.folder)), default=0)
+from lab.study.job import Job, stored_record
+from lab.training.advice import advice
+from lab.training.experiment import Experiment, load_text, memory_needed, plan
+from lab.transfer import source_weights
 
 
 @dataclass
@@ -72,46 +34,93 @@ class Plan:
     devices: list[str]  # one for each run that goes on at a time
     threads: int  # for each run
     precision: Any  # the name of the dtype, for all runs
+    notices: list[str]
+
+    def refuse_stale(self) -> None:
+        listing = "".join(f"\n  {job.run.folder}: {job.stale}" for job in self.jobs.values() if job.stale)
+        if listing:
+            way_out = "Use them, flagged, with --stale=keep, or train them again with --stale=redo."
+            raise UserError(f"some runs are out of date:{listing}\n{way_out}")
 
 
 def plan_study(study: Study) -> Plan:
+    planner = Planner(study)
     runs: dict[Path, Run] = {}
     for run in sorted(study.runs, key=lambda run: run.seed):  # so that an interrupted study has whole seeds
         runs.setdefault(run.folder, run)
-    device = choose_device(study.runs[0].settings.device)
-    experiments = plan_runs(list(runs.values()), device)
-    block_sizes = {experiment.settings.block_size for experiment in experiments}
-    jobs = {
-        run.folder: Job(run, experiment, probing(study, experiment, block_sizes))
-        for run, experiment in zip(runs.values(), experiments)
-    }
+    experiments = {folder: planner.experiment(run) for folder, run in runs.items()}
+    block_sizes = {experiment.settings.block_size for experiment in experiments.values()}
+    jobs = {folder: planner.job(run, experiments[folder], block_sizes) for folder, run in runs.items()}
 
-    precision = choose_precision(study, device)
-    for job in jobs.values():
-        job.stale = staleness(job, precision, device)
-    stale = [job for job in jobs.values() if job.stale]
-    if stale and study.options.stale == "refuse":
-        listing = "".join(f"\n  {job.run.folder}: {job.stale}" for job in stale)
-        raise UserError(f"some runs are out of date:{listing}\nUse them, flagged, with --stale=keep, or --stale=redo.")
-
-    devices = choose_devices(study, experiments, device)
+    first_of_each_arm = {job.run.arm: job.experiment for job in reversed(jobs.values())}
+    notices = [message for experiment in first_of_each_arm.values() for message in advice(experiment)]
+    texts = {each.corpus.fingerprint: each for each in experiments.values()}
+    notices += filter(None, (each.settings.leak_warning(each.corpus) for each in texts.values()))
+    devices = choose_devices(study, list(experiments.values()), planner.device)
     # From the whole study, not from what is left of it: the number of threads changes the rounding.
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // len(devices)))
-    return Plan(jobs, devices, threads, precision)
+    return Plan(jobs, devices, threads, planner.precision, list(dict.fromkeys(notices)))
 
 
-def plan_runs(runs: list[Run], device: torch.device) -> list[Experiment]:
-    names = {run.settings.init_from for run in runs if run.settings.inherits}
-    sources = {name: checkpoint.load(name) for name in names}
-    experiments = []
-    for run in runs:
+class Planner:
+    """Reads each text, source and file of code once, however many runs share it."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.device = choose_device(study.runs[0].settings.device)
+        self.corpora: dict[tuple[Any, ...], Corpus] = {}
+        self.documents: dict[str, list[Tokens]] = {}
+        names = {run.settings.init_from for run in study.runs if run.settings.inherits}
+        self.sources = {name: checkpoint.load(name) for name in names}
+        self.source_weights = {name: source_weights(source) for name, source in self.sources.items()}
+        self.probing_origin = probing_origin()
+
+        # New runs follow the precision and the split of those that the study already has.
+        stored = next(filter(None, map(stored_record, sorted(study.folder.glob("runs/*")))), None)
+        asked = study.runs[0].settings.dtype
+        if stored and asked == "auto":
+            self.precision = dtype_name(stored_dtype(stored, stored["dtype"], self.device))
+        else:
+            self.precision = dtype_name(choose_dtype(asked, self.device))
+        self.rules = Settings.from_stored(stored).rules if stored else Settings.rules
+
+    def load_text(self, settings: Settings, source: Checkpoint | None) -> Corpus:
+        key = (settings.init_from, *(getattr(settings, name) for name in TEXT))
+        if key not in self.corpora:
+            self.corpora[key] = corpus = load_text(settings, source)
+            self.documents[corpus.fingerprint] = corpus.val.documents()
+        return self.corpora[key]
+
+    def experiment(self, run: Run) -> Experiment:
+        run.settings = replace(run.settings, rules=self.rules)
         try:
-            experiment = plan(run.settings, sources.get(run.settings.init_from), device)
+            experiment = plan(run.settings, self.sources.get(run.settings.init_from), self.device, self.load_text)
             check_workers_can_build(experiment.settings.posenc)
         except (UserError, posenc.EncodingError) as error:
             raise UserError(f"arm {run.arm}: {error}") from None
-        experiments.append(experiment)
-    return experiments
+        return experiment
+
+    def job(self, run: Run, experiment: Experiment, block_sizes: set[int]) -> Job:
+        documents = self.documents[experiment.corpus.fingerprint]
+        options = probing(self.study, experiment.settings, documents, block_sizes)
+        return Job(run, experiment, options, self.probing_origin, self.staleness(run, experiment))
+
+    def staleness(self, run: Run, experiment: Experiment) -> str:
+        settings = experiment.settings
+        record = stored_record(run.folder)
+        if record is None:
+            return "nothing records what made it" if any(run.folder.glob("eval/study-*.json")) else ""
+        if record["data_fingerprint"] != experiment.corpus.fingerprint:
+            return "made before the text changed"
+        if not record.get("origin"):
+            return "made by an earlier version of nanopos"
+        weights = self.source_weights.get(settings.init_from, "")
+        now = training_origin(settings.posenc, settings.plugin, experiment.corpus.fingerprint, weights)
+        if changed := changes(record["origin"], now):
+            return f"made before {changed} changed"
+        if record["precision"] != self.precision:
+            return f"made in {record['precision']}, and the study is in {self.precision}"
+        return settings.differences(Settings.from_stored(record))
 
 
 def check_workers_can_build(spec: str) -> None:
@@ -123,15 +132,14 @@ def check_workers_can_build(spec: str) -> None:
             )
 
 
-def probing(study: Study, experiment: Experiment, block_sizes: set[int]) -> EvalOptions:
+def probing(study: Study, settings: Settings, documents: list[Tokens], block_sizes: set[int]) -> EvalOptions:
     """Every arm gets the same lengths and reach, whatever its block_size, and so the same targets."""
     options = study.options
-    documents = experiment.corpus.val.documents()
     if study.tunes:
         _, documents = halves(documents)
     usual = sorted({x for size in block_sizes for x in usual_lengths(size)})
-    asked = options.lengths or [x for x in usual if x <= longest(documents)]
-    lengths, reach = choose_lengths(documents, usual, sorted({*asked, *block_sizes}))
+    fitting = supported(documents, usual, max(block_sizes), settings.rules)
+    lengths, reach = choose_lengths(documents, fitting, sorted({*(options.lengths or fitting), *block_sizes}))
     methods = [str(Extension.parse(spec)) for spec in options.extend]
     return EvalOptions(
         probes=tuple(probe for probe in study.probes if probe != "inspect"),  # the report draws that one
@@ -141,32 +149,8 @@ def probing(study: Study, experiment: Experiment, block_sizes: set[int]) -> Eval
         samples=options.samples,
         half=study.tunes,
         no_figures=True,
-        plugin=experiment.settings.plugin,
+        plugin=settings.plugin,
     )
-
-
-def choose_precision(study: Study, device: torch.device) -> str:
-    """Under `auto`, that of the runs which the study already has."""
-    asked = study.runs[0].settings.dtype
-    stored = study.stored_record
-    if asked == "auto" and stored:
-        return dtype_name(stored_dtype(stored, stored["dtype"], device))
-    return dtype_name(choose_dtype(asked, device))
-
-
-def staleness(job: Job, precision: str, device: torch.device) -> str:
-    run, experiment = job.run, job.experiment
-    record = read_record(run.folder)
-    if record is None:
-        return ""
-    if record["code_hash"] != code_hash(run.settings.plugin):
-        return "made before model.py, posenc.py or a plugin changed"
-    if record["data_fingerprint"] != experiment.corpus.fingerprint:
-        return "made before the text changed"
-    made_in = dtype_name(stored_dtype(record, record["dtype"], device))
-    if made_in != precision:
-        return f"made in {made_in}, and the study is in {precision}"
-    return experiment.settings.differences(Settings.from_stored(record))
 
 
 def choose_devices(study: Study, experiments: list[Experiment], device: torch.device) -> list[str]:

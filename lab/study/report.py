@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lab.checkpoint import load_model
+from lab import checkpoint
 from lab.cli import table
 from lab.files import write_json, write_text
 from lab.inference.generate import short_sample
@@ -19,17 +19,18 @@ from lab.settings import EXPERIMENT
 from lab.study import charts, findings, tables
 from lab.study.document import Document, Picture
 from lab.study.grid import Study
-from lab.study.results import TOLERANCE, Arm, as_csv
-from lab.training.folder import read_record
+from lab.study.job import stored_record
+from lab.study.results import TOLERANCE, Arm, as_csv, checkpoint_damage
 from lab.training.tracking import Tracker
 
 LEGEND = (
-    "Losses are in nats a token, on the same held-out targets, as means over seeds; 1x is the training length. "
+    "Losses are in nats a token, on held-out targets, as means over seeds; 1x is the training length. "
     f"“Holds to” is the longest context tried that stays within {TOLERANCE} nats of 1x. “Crop” is the loss at the "
     "longest length when all but the last 1x tokens are thrown away. It equals the loss at 1x by construction: "
     "flatness needs no long context. “Recall inside” is the best gain on a repeated span (accuracy, on the synthetic "
     f"task) inside the training length, and “recalls to” the distance up to which every seed scores {ENOUGH} or more."
 )
+LEADING = ("length", "recall", "hits", "order")  # the probes whose figures come first
 BANDS = "In every figure a line is the mean over seeds, and its band runs from the lowest seed to the highest."
 
 
@@ -52,8 +53,9 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     headline = tables.headline(arms, insides.parameters)
     answers = list(findings.findings(arms, baseline))
     problems = list(findings.problems(arms))
-    pictures = charts.probe_pictures(arms, figures)
-    leading = ("length", "recall", "hits", "order")
+    leading = [picture for probe in LEADING for picture in charts.probe_pictures(arms, probe, figures)]
+    other_probes = [probe for probe in charts.CAPTIONS if probe not in LEADING]
+    others = [picture for probe in other_probes for picture in charts.probe_pictures(arms, probe, figures)]
 
     page = Document(study.options.question or f"Ablation: {study.folder.resolve().name}")
     page.bullets(answers)
@@ -62,7 +64,7 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     if problems:
         page.heading("Flagged runs")
         page.bullets(problems)
-    page.figures(picture for probe, picture in pictures.items() if probe in leading)
+    page.figures(leading)
     page.paragraph(BANDS)
     page.heading("What this can and cannot show")
     page.bullets(findings.caveats(arms, insides.parameters, study.tunes))
@@ -74,14 +76,14 @@ def write_report(study: Study, arms: list[Arm]) -> str:
         page.table(tables.tuning_table(arms))
     page.heading("Training")
     page.figures(charts.training_pictures(arms, figures))
-    if others := [picture for probe, picture in pictures.items() if probe not in leading]:
+    if others:
         page.heading("Probes")
         page.figures(others)
     add_extension_methods(page, arms, figures)
     add_insides(page, insides)
     add_reproduction(page, study, arms)
     page.write(study.folder)
-    log_summary(study, arms[0], headline, [picture.path for picture in pictures.values()])
+    log_summary(study, arms[0], headline, [picture.path for picture in (*leading, *others)])
 
     at_1x = tables.comparison(arms, baseline, tables.loss_at(1))
     bullets = "\n".join(f"- {line}" for line in (*answers, *problems))
@@ -91,10 +93,10 @@ def write_report(study: Study, arms: list[Arm]) -> str:
 def look_inside(study: Study, arms: list[Arm], figures: Path) -> Insides:
     insides = Insides()
     for arm in arms:
-        if not arm.finished:
+        outcome = next((outcome for outcome in arm.finished if not checkpoint_damage(outcome.run)), None)
+        if outcome is None:
             continue
-        outcome = arm.finished[0]
-        model, tokenizer = load_model(outcome.run.folder)
+        model, tokenizer = checkpoint.unpack(checkpoint.load(outcome.run.folder))
         documents = outcome.job.experiment.corpus.val.documents()
         insides.parameters[arm.name] = sum(p.numel() for p in model.parameters())
         if model.config.causal:
@@ -161,7 +163,7 @@ def add_reproduction(page: Document, study: Study, arms: list[Arm]) -> None:
 
     shared = {key: getattr(arms[0].settings, key) for key in keys if key not in varied}
     shared["seed"] = ",".join(dict.fromkeys(str(run.seed) for run in study.runs))
-    records = [record for run in study.runs if (record := read_record(run.folder))]
+    records = [record for run in study.runs if (record := stored_record(run.folder))]
     hashes = {}
     for key in ("code_hash", "data_fingerprint"):
         hashes[key] = ",".join(dict.fromkeys(record[key] for record in records))
@@ -172,7 +174,10 @@ def add_reproduction(page: Document, study: Study, arms: list[Arm]) -> None:
 
 def log_summary(study: Study, arm: Arm, headline: tables.Table, pictures: list[Path]) -> None:
     path = study.folder / "study.json"
-    run_id = json.loads(path.read_bytes())["wandb_id"] if path.exists() else secrets.token_hex(6)
+    try:
+        run_id = json.loads(path.read_bytes())["wandb_id"]
+    except (OSError, ValueError, KeyError, TypeError):  # the rest of the file is written anew anyway
+        run_id = secrets.token_hex(6)
     runs = [{"arm": run.arm, "seed": run.seed, "folder": f"runs/{run.folder.name}"} for run in study.runs]
     write_json(path, {"format_version": 1, "command": study.command, "wandb_id": run_id, "runs": runs})
 

@@ -1,21 +1,25 @@
 """A study's results, arm by arm and seed by seed, and the comparisons between arms."""
 
 import math
+from collections import defaultdict
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
+from data.errors import UserError
+from lab import checkpoint
 from lab.probes.plots import Curve, Point
 from lab.probes.recall import ENOUGH
 from lab.probes.rows import Key, Row
 from lab.probes.stats import Interval, mean_interval
-from lab.probes.store import read_results, to_csv
+from lab.probes.store import to_csv
 from lab.probes.verdict import judge
 from lab.settings import Settings
 from lab.study.grid import Run, Study
-from lab.study.plan import Job, Plan
+from lab.study.job import Job, stored_record
+from lab.study.plan import Plan
 from lab.training.folder import read_metrics
 
 TOLERANCE = 0.05  # nats: a length holds while its loss stays within this of that at the training length
@@ -28,28 +32,42 @@ class Outcome:
     rows: list[Row]  # none where there is a problem
     metrics: list[dict[str, Any]]
     problem: str = ""
+    damage: str = ""  # a lost file, which leaves its results standing
 
     @property
     def flags(self) -> list[str]:
-        return [flag for flag in (self.problem, self.job.stale) if flag]
+        return [flag for flag in (self.problem, self.job.stale, self.damage) if flag]
 
 
 def read_outcome(run: Run, job: Job) -> Outcome:
     metrics = read_metrics(run.folder)
     if job.failure or not job.finished:
         return Outcome(run, job, [], metrics, job.failure or "not finished")
-    final = metrics[-1]
+    rows = job.rows
+    final = metrics[-1] if metrics else {}
+    if "val_loss" not in final or final["iter"] < job.experiment.settings.max_iters:
+        return Outcome(run, job, rows, metrics, damage="its metrics.jsonl is missing or damaged")
     if final["val_loss"] > math.log(job.experiment.config.vocab_size) + 1:
         problem = f"diverged: its loss of {final['val_loss']:.3g} is far above a uniform guess's"
         return Outcome(run, job, [], metrics, problem)
 
     corpus = job.experiment.corpus
     limit = job.experiment.settings.eval_tokens
-    targets = "all" if len(corpus.val) - 1 <= limit else f"{corpus.fingerprint[:12]}-{limit}"
-    rows, _ = read_results(job.rows_file)
+    scored = stored_record(run.folder) if job.stale else None
+    fingerprint = scored["data_fingerprint"] if scored else corpus.fingerprint
+    is_whole = len(corpus.val) - 1 <= limit and fingerprint == corpus.fingerprint
+    targets = "all" if is_whole else f"{fingerprint[:12]}-{limit}"
     rows.append(Row("validation", "loss", 0, final["val_loss"], targets=targets))
     rows.append(Row("validation", "bpb", 0, final["val_bpb"], unit="bits/byte", targets=targets))
-    return Outcome(run, job, rows, metrics)
+    return Outcome(run, job, rows, metrics, damage=checkpoint_damage(run))
+
+
+def checkpoint_damage(run: Run) -> str:
+    try:
+        checkpoint.check_file(run.folder / "ckpt.pt")
+    except UserError:
+        return "its ckpt.pt is missing or damaged. Delete the run's folder to train it again"
+    return ""
 
 
 def as_frame(outcomes: list[Outcome]) -> pd.DataFrame:
@@ -107,13 +125,21 @@ class Arm:
         return self.chosen[0].job.experiment.settings
 
     @property
-    def task(self) -> tuple[str, str]:
+    def task(self) -> tuple[object, ...]:
         """Losses compare only within one."""
-        return self.settings.objective, self.settings.data
+        settings = self.settings
+        return settings.objective, settings.val_data or settings.data, settings.text_key, settings.separator, settings.join
+
+    def targets(self, probe: str) -> str:
+        """The hash of what it scored."""
+        return next(filter(None, self.select(probe)["targets"]), "")
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        return as_frame(self.finished)
+        """Seeds that scored other targets are never averaged. Those of a run that is not stale count."""
+        rows = as_frame(sorted(self.finished, key=lambda outcome: bool(outcome.job.stale)))
+        usual_targets = rows.groupby(["probe", "variant", "x"])["targets"].transform("first")
+        return rows[rows["targets"] == usual_targets].sort_values("seed", kind="stable")
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
@@ -172,6 +198,15 @@ def collect(study: Study, plan: Plan) -> list[Arm]:
     for run in study.runs:
         arms[run.arm].outcomes.append(read_outcome(run, plan.jobs[run.folder]))
     return list(arms.values())
+
+
+def by_targets(arms: list[Arm], probe: str) -> list[list[Arm]]:
+    """Groups that may share a figure."""
+    groups = defaultdict(list)
+    for arm in arms:
+        if arm.targets(probe):
+            groups[arm.targets(probe)].append(arm)
+    return list(groups.values())
 
 
 def baseline_of(arm: Arm, arms: list[Arm], baseline: Arm) -> Arm:

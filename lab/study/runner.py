@@ -8,7 +8,8 @@ from data.errors import notice
 from lab.cli import Interrupted, progress_bar
 from lab.files import locked, write_text
 from lab.study.grid import Study
-from lab.study.plan import Job, Plan
+from lab.study.job import Job
+from lab.study.plan import Plan
 from lab.study.worker import Scripts, Task
 from lab.training.folder import clear
 from lab.training.signals import handling_signals

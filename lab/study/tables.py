@@ -82,8 +82,8 @@ def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
             "crop, longest": number(cropped.iloc[-1]) if len(cropped) else "n/a",
             "recall inside": number(arm.recall_inside(), 2),
             "recalls to": str(arm.recalls_to() or "n/a"),
-            "parameters": f"{parameters[arm.name]:,}" if arm.finished else "n/a",
-            "tokens/s": f"{arm.metrics['tokens_per_sec'].median():,.0f}" if arm.finished else "n/a",
+            "parameters": f"{parameters[arm.name]:,}" if arm.name in parameters else "n/a",
+            "tokens/s": f"{arm.metrics['tokens_per_sec'].median():,.0f}" if "tokens_per_sec" in arm.metrics else "n/a",
         }
         rows.append(list(cells.values()))
     return [list(cells), *rows]

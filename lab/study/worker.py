@@ -15,7 +15,9 @@ from lab.cli import short_errors
 from lab.files import INSTALLED, ROOT, write_json
 from lab.probes.options import EvalOptions
 from lab.probes.store import FORMAT_VERSION
+from lab.provenance import probing_origin
 from lab.settings import Settings
+from lab.study.job import current_rows
 
 # The new process reads where to import from, and then its task. multiprocessing would run the user's script again.
 READ_AND_RUN = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer).run()"
@@ -64,7 +66,8 @@ class Task:
     def run(self) -> None:
         """In the new process. It waits for any other on this job: of the same study, started twice or killed."""
         with short_errors(), FileLock(self.folder / ".job"):
-            if self.rows_file.exists():
+            origin = probing_origin()
+            if current_rows(self.rows_file, origin):
                 return
             self.log("eval").unlink(missing_ok=True)
             self.scripts.train(settings=self.settings)
@@ -72,4 +75,4 @@ class Task:
                 os.dup2(log.fileno(), sys.stdout.fileno())
                 os.dup2(log.fileno(), sys.stderr.fileno())
             rows = self.scripts.evaluate(self.folder, options=self.probing)
-            write_json(self.rows_file, {"format_version": FORMAT_VERSION, "rows": rows})
+            write_json(self.rows_file, {"format_version": FORMAT_VERSION, "origin": origin, "rows": rows})

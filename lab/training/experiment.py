@@ -1,5 +1,6 @@
 """From settings to a checked experiment: its text, its model's config and its batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from lab.checkpoint import Checkpoint
 from lab.device import memory_bytes
 from lab.settings import Settings
 from lab.training.scaffold import check_scaffold
-from lab.transfer import SHAPE, inherit
+from lab.transfer import SHAPE, inherit, updates_behind
 from model import GPTConfig
 
 
@@ -23,6 +24,7 @@ class Experiment:
     settings: Settings
     corpus: Corpus
     config: GPTConfig
+    skipped_batches: int = 0  # those that init_from has seen
 
     @property
     def mask_id(self) -> int | None:
@@ -38,10 +40,20 @@ class Experiment:
             mask_id=self.mask_id,
             random_positions=settings.random_positions,
             recall_steps=settings.max_iters if settings.data == "recall" else 0,
+            skipped_steps=self.skipped_batches,
         )
 
 
-def plan(settings: Settings, source: Checkpoint | None, device: torch.device) -> Experiment:
+def load_text(settings: Settings, source: Checkpoint | None) -> Corpus:
+    return settings.corpus(from_state(source["tokenizer"]) if source else None)
+
+
+def plan(
+    settings: Settings,
+    source: Checkpoint | None,
+    device: torch.device,
+    load_text: Callable[[Settings, Checkpoint | None], Corpus] = load_text,
+) -> Experiment:
     """Refuse what cannot work, cheap checks first. `source` is the checkpoint that init_from names, if any."""
     if source:
         settings = inherit(settings, source)
@@ -50,9 +62,9 @@ def plan(settings: Settings, source: Checkpoint | None, device: torch.device) ->
     check_scaffold(settings)
     config = model_config(settings, source)
     check_memory(config, settings.batch_size, device)
-    check_encoding(config)
+    check_encoding(config, device)
 
-    corpus = settings.corpus(from_state(source["tokenizer"]) if source else None)
+    corpus = load_text(settings, source)
     if not source:
         config.vocab_size = corpus.tokenizer.vocab_size
         if not config.causal:
@@ -62,7 +74,7 @@ def plan(settings: Settings, source: Checkpoint | None, device: torch.device) ->
         if len(split) < needed:
             advice = "Give more text, or lower block_size."
             raise UserError(f"{settings.data} has {len(split)} {name} tokens, and {needed} are needed. {advice}")
-    return Experiment(settings, corpus, config)
+    return Experiment(settings, corpus, config, updates_behind(source) if source else 0)
 
 
 def model_config(settings: Settings, source: Checkpoint | None) -> GPTConfig:
@@ -96,8 +108,20 @@ def check_memory(config: GPTConfig, batch_size: int, device: torch.device) -> No
         )
 
 
-def check_encoding(config: GPTConfig) -> None:
-    encoding = posenc.build(config.posenc, config.shape)
+def check_encoding(config: GPTConfig, device: torch.device) -> None:
+    too_large = UserError(f"the parameters of {config.posenc} do not fit in memory. Lower its size.")
+    try:
+        encoding = posenc.build(config.posenc, config.shape)
+    except posenc.EncodingError:
+        if "," in config.posenc:
+            raise UserError(f"a run has one encoding. To compare {config.posenc}, use ablate.py.") from None
+        raise
+    except (RuntimeError, MemoryError, TypeError) as error:
+        if any(sign in str(error).lower() for sign in ("alloc", "overflow")):
+            raise too_large from None
+        raise
+    if 16 * sum(p.numel() for p in encoding.parameters()) > memory_bytes(device):
+        raise too_large
     if 0 < config.random_positions < config.block_size:
         raise UserError("random_positions must be at least block_size.")
     if config.random_positions > encoding.max_length:

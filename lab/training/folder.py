@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +38,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return []
     records = []
     for line in path.read_bytes().splitlines():
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            continue
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and "iter" in record:
+                records.append(record)
     return records
 
 

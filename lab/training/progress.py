@@ -36,8 +36,7 @@ class Progress:
         if run.step:
             world.notice(f"resuming after update {run.step}")
         if world.is_main:
-            config = settings.stored() | {"parameters": parameters}
-            self.tracker.start(settings, run.folder, run.record["wandb_id"], config)
+            self.tracker = run.start_tracker(run.record["wandb_id"], parameters=parameters)
         self.bar = progress_bar(shown=world.is_main, total=settings.max_iters, initial=run.step, unit="step")
         self.clock_started = time.perf_counter()
         return self

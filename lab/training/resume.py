@@ -1,23 +1,32 @@
 """What a run folder already holds: nothing, this very run, or something that must not be overwritten."""
 
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from data.corpus import Corpus
 from data.errors import UserError, notice
-from data.tokenizer import from_state
 from lab import checkpoint
 from lab.checkpoint import Checkpoint
-from lab.provenance import code_hash
+from lab.provenance import Origin, changes, training_origin
 from lab.settings import Settings
+from lab.training.experiment import load_text
 from lab.training.folder import read_metrics, read_record
-from lab.transfer import inherit
+from lab.transfer import inherit, source_weights
 
 WAY_OUT = "Choose another --out_dir, or discard that run with --overwrite=true."
 
 
-def find_checkpoint(settings: Settings) -> tuple[Checkpoint | None, Checkpoint | None]:
-    """The checkpoint to resume from and the one that init_from names. Either may be None. This changes nothing."""
+class Found(NamedTuple):
+    settings: Settings  # with what a stored run has settled
+    saved: Checkpoint | None  # to resume from
+    source: Checkpoint | None  # that init_from names
+
+
+def find_checkpoint(settings: Settings) -> Found:
+    """Looks, and changes nothing."""
     folder = Path(settings.out_dir)
     if Path(settings.init_from).resolve() in (folder.resolve(), (folder / "ckpt.pt").resolve()):
         raise UserError("init_from names this run's own folder. Choose another --out_dir.")
@@ -31,14 +40,19 @@ def find_checkpoint(settings: Settings) -> tuple[Checkpoint | None, Checkpoint |
     if (folder / "ckpt.pt").exists() and not settings.overwrite:
         saved = checkpoint.load(folder / "ckpt.pt")
     source = find_source(settings, saved)
-    if source:
-        settings = inherit(settings, source)
 
     if saved:
-        check_resumable(saved, settings, source)
+        old = Settings.from_stored(saved["settings"])
+        settings = replace(settings, rules=old.rules)
+        if source:
+            settings = settings.with_defaults(random_positions=old.random_positions)
+            settings = replace(settings, explicit=settings.explicit | {"random_positions"})
+    complete = inherit(settings, source) if source else settings
+    if saved:
+        check_resumable(saved, complete, source)
     elif record and not settings.overwrite and read_metrics(folder):  # a run that failed at once has nothing to lose
-        refuse_differences(settings.differences(Settings.from_stored(record)), folder)
-    return saved, source
+        refuse_differences(complete.differences(Settings.from_stored(record)), folder)
+    return Found(settings, saved, source)
 
 
 def refuse_foreign_files(folder: Path) -> None:
@@ -67,19 +81,28 @@ def refuse_differences(differences: str, folder: Path) -> None:
 def check_resumable(saved: Checkpoint, settings: Settings, source: Checkpoint | None) -> None:
     old = Settings.from_stored(saved["settings"])
     # A checkpoint knows its tokens by their fingerprint, so the text may move.
-    movable = [] if "recall" in (settings.data, old.data) else ["data", "text_encoding"]
+    movable = [] if "recall" in (settings.data, old.data) else ["data", "val_data", "text_encoding"]
     refuse_differences(settings.differences(old, movable), Path(settings.out_dir))
-    if saved["code_hash"] != code_hash(settings.plugin):
-        notice("warning: model.py, posenc.py or a plugin has changed since this run began")
+    if changed := changes(saved.get("origin", {}), origin_now(saved, settings)):
+        notice(f"warning: {changed} changed after this run began. To start again, add --overwrite=true.")
 
     if saved["iter"] >= settings.max_iters:  # an unfinished run checks its text when it begins
         try:
-            corpus = settings.corpus(from_state(source["tokenizer"]) if source else None)
+            corpus = load_text(settings, source)
         except UserError:
             if settings.data == old.data:  # a finished run can do without its text
                 return
             raise
         check_text(saved, settings, corpus)
+
+
+def origin_now(saved: Checkpoint, settings: Settings) -> Origin:
+    """Other text is refused apart from this. The source counts if it is still on this disk."""
+    weights = ""
+    if settings.inherits and Path(settings.init_from).exists():
+        with suppress(UserError):
+            weights = source_weights(checkpoint.load(settings.init_from))
+    return training_origin(settings.posenc, settings.plugin, saved["data_fingerprint"], weights)
 
 
 def check_text(saved: Checkpoint, settings: Settings, corpus: Corpus) -> None:

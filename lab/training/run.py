@@ -10,20 +10,24 @@ from typing import Any, Self
 
 import torch
 
+from data.cache import digest
 from data.errors import UserError
 from lab import checkpoint
+from lab.checkpoint import Checkpoint
 from lab.cli import Interrupted, command
 from lab.device import choose_dtype, dtype_name, stored_dtype
 from lab.files import locked, write_json
-from lab.provenance import code_hash, versions
+from lab.provenance import merge_origins, training_origin, versions
 from lab.settings import Settings
+from lab.training.advice import advice
 from lab.training.experiment import Experiment
-from lab.training.folder import clear, read_record, rewind_metrics
+from lab.training.folder import clear, read_metrics, read_record, rewind_metrics
 from lab.training.optimizer import Optimizer
 from lab.training.processes import World
 from lab.training.resume import check_text, find_checkpoint
 from lab.training.scaffold import wire_for_copying
-from lab.transfer import take_weights
+from lab.training.tracking import Tracker, requested_id
+from lab.transfer import describe_source, source_weights, take_weights
 from model import GPT
 
 
@@ -37,15 +41,16 @@ class Run:
         self.last_step = min(settings.stop_at or settings.max_iters, settings.max_iters)
 
     def __enter__(self) -> Self:
-        if not self.world.all_equal(replace(self.settings, data="", device="", out_dir="")):
+        if not self.world.all_equal(replace(self.settings, data="", val_data="", device="", out_dir="")):
             raise UserError("the nodes were given different settings. Give each the same config files and flags.")
         with ExitStack() as stack:
             self.world.from_main(lambda: stack.enter_context(locked(self.folder)))
-            self.saved, self.source = self.world.from_main(lambda: find_checkpoint(self.settings))
+            self.settings, self.saved, self.source = self.world.from_main(lambda: find_checkpoint(self.settings))
             self.lock = stack.pop_all()
         if self.saved:
             self.step = self.saved["iter"]
             self.seconds = self.saved["train_seconds"]
+        self.stored_wandb_id = self.saved["wandb_id"] if self.saved else ""
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -57,9 +62,20 @@ class Run:
             again = "To train it again, add --overwrite=true."
             self.world.notice(f"{self.folder} is already finished, after {self.step} updates. {again}")
             self.world.notice(f"Next: {command('eval', self.folder, *self.settings.plugin_flags)}")
+            if self.world.is_main and requested_id():  # a sweep waits for this point's metrics
+                self.start_tracker(requested_id()).finish()
         elif self.step >= self.last_step:
             self.world.notice(f"{self.folder} is paused after {self.step} updates. To go on, raise or drop --stop_at.")
         return self.step >= self.last_step
+
+    def start_tracker(self, run_id: str, **facts: int) -> Tracker:
+        """Under an id that wandb has chosen, as in a sweep, it first logs what the folder already holds."""
+        tracker = Tracker()
+        tracker.start(self.settings, self.folder, run_id, self.settings.stored() | facts)
+        if self.stored_wandb_id != run_id:
+            for line in read_metrics(self.folder):
+                tracker.log(line)
+        return tracker
 
     def choose_dtype(self, device: torch.device) -> torch.dtype:
         """Under `auto`, a resumed run keeps its precision."""
@@ -94,28 +110,48 @@ class Run:
         if self.saved:
             check_text(self.saved, settings, experiment.corpus)
             optimizer.load_state_dict(self.saved)
+            self.warn_of_other_dropout(self.saved)
+        for message in advice(experiment):
+            self.world.notice(message)
+        if self.world.is_main and (warning := settings.leak_warning(experiment.corpus)):
+            self.world.notice(warning)
         self.record = self.world.from_main(lambda: self.prepare_folder(experiment))
         self.saved = self.source = None  # frees their weights
 
+    def warn_of_other_dropout(self, saved: Checkpoint) -> None:
+        passes_were = (saved["settings"]["batch_size"], saved.get("processes", self.world.size))
+        if self.settings.dropout and passes_were != (self.settings.batch_size, self.world.size):
+            self.world.notice(
+                "warning: dropout draws other masks when a step is split into other passes or processes, so the "
+                "weights will differ from an uninterrupted run's"
+            )
+
     def prepare_folder(self, experiment: Experiment) -> dict[str, Any]:
         """Returns what every checkpoint of the run records."""
-        hashes = self.saved["code_hash"].split("+") if self.saved else []
-        hashes.append(code_hash(self.settings.plugin))
-        if self.settings.overwrite:
+        settings, text = self.settings, experiment.corpus.fingerprint
+        origin = training_origin(settings.posenc, settings.plugin, text, source_weights(self.source))
+        hashes = [digest(origin | {"the text": "", "the weights of init_from": ""})[:16]]
+        if self.saved:
+            hashes = list(dict.fromkeys([*self.saved["code_hash"].split("+"), *hashes]))
+            origin = merge_origins(self.saved.get("origin", {}), origin)
+        if settings.overwrite:
             clear(self.folder)
         earlier = self.saved or read_record(self.folder)
         record = {
-            "data_fingerprint": experiment.corpus.fingerprint,
-            "code_hash": "+".join(dict.fromkeys(hashes)),
-            "wandb_id": earlier["wandb_id"] if earlier else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+            "data_fingerprint": text,
+            "code_hash": "+".join(hashes),
+            "origin": origin,
+            "wandb_id": requested_id() or (earlier["wandb_id"] if earlier else secrets.token_hex(6)),
             "precision": dtype_name(self.dtype),
+            "processes": self.world.size,
+            "started_in": os.getcwd(),
             "versions": versions(),
         }
-        settings = self.settings.stored()
-        write_json(self.folder / "config.json", settings | record | {"model_config": asdict(experiment.config)})
+        model_config = asdict(experiment.config)
+        write_json(self.folder / "config.json", settings.stored() | record | {"model_config": model_config})
         rewind_metrics(self.folder, self.step)
-        source = {key: self.source.get(key) for key in ("model_config", "settings")} if self.source else None
-        return record | {"settings": settings, "source": source}
+        source = describe_source(self.source) if self.source else None
+        return record | {"settings": settings.stored(), "source": source}
 
     def refuse_divergence(self, is_finite: bool) -> None:
         """Stop all processes if any has met a NaN or an infinity, before it can reach a checkpoint."""

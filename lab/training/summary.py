@@ -5,7 +5,7 @@ import textwrap
 from data.errors import UserError
 from lab.cli import command
 from lab.inference.generate import short_sample
-from lab.probes.inputs import ProbeInput, choose_lengths, longest
+from lab.probes.inputs import ProbeInput, choose_lengths, supported
 from lab.probes.length import length
 from lab.probes.options import SAMPLES
 from lab.probes.order import order
@@ -31,16 +31,17 @@ def affordable_input(model: GPT, experiment: Experiment) -> ProbeInput | None:
     L = model.config.block_size
     budget = BUDGET[model.device.type]
     documents = experiment.corpus.val.documents()
+    rules = experiment.settings.rules
     affordable = [times * L for times in TIMES if times == 1 or window_flops(model, times * L) < budget / 2]
     try:
-        lengths, reach = choose_lengths(documents, affordable)
+        lengths, reach = choose_lengths(documents, supported(documents, affordable, L, rules) or [L])
     except UserError:
         return None
     samples = int(budget / sum(window_flops(model, tokens) for tokens in lengths))
     if not model.config.causal:  # it takes four windows for a sample
         samples //= 4
     samples = max(2, min(SAMPLES, samples))
-    return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, reach, samples=samples)
+    return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, reach, samples=samples, rules=rules)
 
 
 def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
@@ -53,7 +54,8 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
     record = {}
     for times in TIMES:
         x = times * settings.block_size
-        why_not = "no held-out document is that long" if x > longest(documents) else "too slow for a summary"
+        has_text = supported(documents, [settings.block_size, x], settings.block_size, settings.rules)[-1:] == [x]
+        why_not = "too slow for a summary" if has_text else "too few held-out documents are that long"
         row = measured.get(x, Row("length", "plain", x, note=why_not))
         lines.append(f"  {times:>2}x {x:>6} tokens  {cell(row)}  {row.note}".rstrip())
         record[f"summary/loss_{times}x"] = row.value
@@ -63,6 +65,9 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
         record["summary/shuffle_cost"] = shuffled.value
     tracker.log({"iter": settings.max_iters} | {key: value for key, value in record.items() if value is not None})
 
+    if documents and not experiment.corpus.own_split:
+        start = experiment.corpus.tokenizer.decode(documents[0][:80].tolist())[:70]
+        lines.append(f"The held-out text starts {start!r}. To hold out other text, give --val_data.")
     if model.config.causal and documents:
         sample = short_sample(model, experiment.corpus.tokenizer, documents[0][:8].tolist())
         tracker.log_table("sample", ["text"], [[sample]])

@@ -1,6 +1,7 @@
 """Logging to wandb. Nothing that goes wrong here may stop a run, and nothing here prompts."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,27 +13,31 @@ from lab.settings import Settings
 TIMEOUT = 30  # seconds, for starting and for finishing
 
 
-def choose_mode(mode: str) -> tuple[str, str]:
-    """The mode, and why."""
-    why = f"wandb={mode}"
-    if mode == "auto" and (named := os.environ.get("WANDB_MODE")):
-        mode = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}.get(named, "online")
-        why = "WANDB_MODE"
-    if mode in ("offline", "disabled"):
-        return mode, why
+def choose_mode(asked: str) -> tuple[str, str]:
+    """The mode, and why. Under `auto`, wandb's own settings decide, wherever it keeps them."""
+    if asked in ("offline", "disabled"):
+        return asked, f"wandb={asked}"
     import wandb
 
-    wandb.setup(wandb.Settings(silent=True, mode="online"))
+    own_mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
+    if asked == "auto" and own_mode in ("offline", "dryrun", "disabled"):
+        return own_mode.replace("dryrun", "offline"), "by wandb's own settings"
+    if own_mode != "online":
+        wandb.setup(wandb.Settings(mode="online"))  # or it would not look for a login
     if wandb.login(prompt=False, verify=False):
         return "online", "logged in"
     return "offline", "not logged in; after `wandb login`, `wandb sync` uploads the run"
 
 
-def stop_service() -> None:
-    if "WANDB_SERVICE" in os.environ:  # set by wandb for as long as its helper process runs
-        import wandb
+def requested_id() -> str:
+    """A sweep's agent names the run that it expects."""
+    return os.environ.get("WANDB_RUN_ID", "")
 
-        wandb.teardown()
+
+def stop_service() -> None:
+    """This also makes wandb read its settings anew."""
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
 
 
 class Tracker:
@@ -54,7 +59,7 @@ class Tracker:
         if "WANDB_ERROR_REPORTING" not in os.environ:  # read when wandb is imported, and by its service
             os.environ["WANDB_ERROR_REPORTING"] = "false"
             self.cleanup.callback(os.environ.pop, "WANDB_ERROR_REPORTING")
-        if "WANDB_SERVICE" not in os.environ:  # otherwise the service is the caller's
+        if "WANDB_SERVICE" not in os.environ and settings.wandb != "disabled":  # otherwise any service is the caller's
             self.cleanup.callback(stop_service)
         with self.guard():
             mode, why = choose_mode(settings.wandb)
@@ -73,12 +78,13 @@ class Tracker:
     def init(self, mode: Any, settings: Settings, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         import wandb
 
+        own = wandb.setup(wandb.Settings(silent=True)).settings
         self.run = wandb.init(
-            project=settings.wandb_project or os.environ.get("WANDB_PROJECT", "nanopos"),
+            project=settings.wandb_project or own.project or "nanopos",
             name=settings.wandb_run_name or folder.resolve().name,
             group=settings.wandb_group or None,
             id=run_id,
-            resume="allow" if mode == "online" else None,
+            resume="allow",
             mode=mode,
             reinit="create_new",  # a run of the caller's own goes on
             dir=folder,

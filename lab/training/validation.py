@@ -9,7 +9,7 @@ import torch
 from data.loader import IGNORE, validation_windows
 from lab.device import autocast
 from lab.inference.scoring import score
-from lab.probes.inputs import ProbeInput, longest, usual_lengths
+from lab.probes.inputs import ProbeInput, supported, usual_lengths
 from lab.probes.options import SAMPLES
 from lab.probes.recall import copy_gain
 from lab.training.experiment import Experiment
@@ -41,7 +41,8 @@ class Validation:
         self.world = world
         self.dtype = torch.float32 if model.device.type == "cpu" else dtype  # there, exactly as the probes compute
         self.batch_tokens = settings.batch_size * settings.block_size
-        windows = validation_windows(corpus.val, settings.block_size, settings.eval_tokens, experiment.mask_id)
+        L = settings.block_size
+        windows = validation_windows(corpus.val, L, settings.eval_tokens, experiment.mask_id, settings.rules)
         self.copy_probe = copy_probe(model, experiment)
         self.own_windows = [windows[i] for i in world.share(len(windows))]
 
@@ -66,8 +67,8 @@ def copy_probe(model: GPT, experiment: Experiment) -> ProbeInput:
     settings, corpus = experiment.settings, experiment.corpus
     L = settings.block_size
     documents = corpus.val.documents()
-    reach = max((x for x in usual_lengths(L) if x <= longest(documents)), default=0)
+    reach = max(supported(documents, usual_lengths(L), L, settings.rules), default=0)
     passes_trained = 3 * settings.step_sequences * min(settings.eval_interval, settings.max_iters)  # as forward ones
     samples = min(SAMPLES, int(COPY_BUDGET * passes_trained / 2))  # a sample takes two
     synthetic = settings.data == "recall"
-    return ProbeInput(model, corpus.tokenizer, documents, [L], reach, samples=max(2, samples), synthetic=synthetic)
+    return ProbeInput(model, corpus.tokenizer, documents, [L], reach, samples=max(2, samples), synthetic=synthetic, rules=settings.rules)
