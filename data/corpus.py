@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,17 +47,42 @@ class Corpus:
     val: Split
     tokenizer: Tokenizer
     fingerprint: str  # of both splits' tokens and the tokenizer, so the same on any machine and under any path
+    notes: list[str] = field(default_factory=list)  # what the user must hear on every run
+    own_split: bool = False  # the user chose the validation set
+
+
+@dataclass(frozen=True)
+class Written:
+    split: Split
+    sha256: str
 
 
 def save(entry: Path, tokenizer: Tokenizer, train: Iterable[Tokens], val: Iterable[Tokens]) -> Corpus:
+    written_train = write_split(entry / "train.bin", tokenizer, train)
+    written_val = write_split(entry / "val.bin", tokenizer, val)
+    return finish(entry, tokenizer, written_train, written_val, notes=[])
+
+
+def write_split(path: Path, tokenizer: Tokenizer, blocks: Iterable[Tokens]) -> Written:
     dtype = "<u2" if tokenizer.vocab_size <= 65_536 else "<u4"
-    train_length, train_hash = _write_tokens(entry / "train.bin", train, dtype)
-    val_length, val_hash = _write_tokens(entry / "val.bin", val, dtype)
+    length = 0
+    sha256 = hashlib.sha256()
+    with writing(path) as file:
+        for block in blocks:
+            raw = block.astype(dtype).tobytes()
+            file.write(raw)
+            sha256.update(raw)
+            length += block.size
+    return Written(Split(path, dtype, length, tokenizer.eot), sha256.hexdigest())
+
+
+def finish(entry: Path, tokenizer: Tokenizer, train: Written, val: Written, notes: list[str]) -> Corpus:
     meta = {
         "format_version": FORMAT_VERSION,
-        "dtype": dtype,
-        "tokens": {"train": train_length, "val": val_length},
-        "fingerprint": digest([[train_hash, val_hash], tokenizer.state()]),
+        "dtype": train.split.dtype,
+        "tokens": {"train": len(train.split), "val": len(val.split)},
+        "fingerprint": digest([[train.sha256, val.sha256], tokenizer.state()]),
+        "notes": notes,
     }
     write_json(entry / "meta.json", meta)  # written last: an entry without it does not exist
     return _open(entry, tokenizer)
@@ -73,24 +98,11 @@ def load(entry: Path, tokenizer: Tokenizer) -> Corpus | None:
     return corpus if whole else None
 
 
-def _write_tokens(path: Path, blocks: Iterable[Tokens], dtype: str) -> tuple[int, str]:
-    """Returns the number of tokens and the file's SHA-256."""
-    length = 0
-    sha256 = hashlib.sha256()
-    with writing(path) as file:
-        for block in blocks:
-            raw = block.astype(dtype).tobytes()
-            file.write(raw)
-            sha256.update(raw)
-            length += block.size
-    return length, sha256.hexdigest()
-
-
 def _open(entry: Path, tokenizer: Tokenizer) -> Corpus:
     meta = json.loads((entry / "meta.json").read_bytes())
     train = Split(entry / "train.bin", meta["dtype"], meta["tokens"]["train"], tokenizer.eot)
     val = Split(entry / "val.bin", meta["dtype"], meta["tokens"]["val"], tokenizer.eot)
-    return Corpus(train, val, tokenizer, meta["fingerprint"])
+    return Corpus(train, val, tokenizer, meta["fingerprint"], meta.get("notes", []))
 
 
 def _is_whole(split: Split) -> bool:

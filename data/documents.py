@@ -1,66 +1,163 @@
-"""The documents in a file: one for plain text, one a line for JSONL, one a row for Parquet."""
+"""The documents in a file: one for plain text, one a line for JSONL, one a row for CSV and Parquet."""
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from data.compression import COMPRESSED, check_expansion, is_zstd
 from data.errors import NotText, UserError
-from data.text import BOM, COMPRESSED, read_text
+from data.notes import Notes
+from data.rules import RULES
+from data.separator import split_at
+from data.tables import column_names, find_column
+from data.text import BOM, MAX_LINE, numbered_lines, read_text
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet", ".pq": "parquet"}
-MAX_LINE = 32_000_000  # characters; a JSONL line is parsed whole, at up to 20 bytes of memory for each
+TABLES = (".csv", ".tsv", ".tab")
+DEFAULT_KEY = "text"
+END_OF_TEXT = "<|endoftext|>"
 PARQUET_BYTES = 1 << 20  # about this much is read at a time
+OTHER_JSON = "JSON files without text under --text_key"
 
 
-def file_format(path: Path) -> str:
+def file_format(path: Path, rules: int = RULES) -> str:
+    compressed = COMPRESSED if rules > 1 else (".gz", ".xz", ".bz2")
     suffix = path.suffix.lower()
-    if suffix in COMPRESSED:
+    if suffix in compressed:
         suffix = Path(path.stem).suffix.lower()
+    if suffix in TABLES and rules > 1:
+        return "table"
     return FORMATS.get(suffix, "text")
 
 
-def read_documents(path: Path, text_key: str = "text", text_encoding: str = "auto") -> Iterator[Iterable[str]]:
-    """Each document comes as blocks of text, so that a long one is never whole in memory."""
-    kind = file_format(path)
-    if kind == "text":
-        yield read_text(path, text_encoding)
-        return
-    texts = _read_parquet(path, text_key) if kind == "parquet" else _read_jsonl(path, text_key, text_encoding)
-    for text in texts:
-        if text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-            yield [text.replace(BOM, "")]
+@dataclass
+class Reader:
+    """Reads files with the user's options, and notes what the user may not expect."""
+
+    notes: Notes
+    text_key: str = DEFAULT_KEY
+    text_encoding: str = "auto"
+    separator: str = ""
+    rules: int = RULES
+    _used_key: bool = field(default=False, init=False)
+    _used_separator: bool = field(default=False, init=False)
+
+    def documents(self, path: Path) -> Iterator[Iterable[str]]:
+        """Each document comes as blocks of text, so that a long one is never whole in memory."""
+        if self.rules == 1 and is_zstd(path):
+            raise NotText(f"{path} is compressed with zstd, which this run's rules do not read")
+        records = self._records(path)
+        if records is None:
+            yield from self._plain_documents(path)
+            return
+        for text in records:
+            self._used_key = True
+            if text:
+                text = text.replace("\r\n", "\n").replace("\r", "\n")
+                yield [text.replace(BOM, "")]
+
+    def note_unused_options(self) -> None:
+        if self.text_key != DEFAULT_KEY and not self._used_key:
+            self.notes.add(f"--text_key={self.text_key} did nothing: only JSON, CSV, TSV and Parquet files have keys")
+        if self.separator and not self._used_separator:
+            self.notes.add(f"--separator={self.separator!r} did nothing: no plain text file has it between documents")
+
+    def _records(self, path: Path) -> Iterator[str | None] | None:
+        """The text of each line or row, or None for plain text."""
+        match file_format(path, self.rules):
+            case "parquet":
+                return _read_parquet(path, self.text_key)
+            case "json" if self.rules > 1 and _starts_array(path, self.text_encoding):
+                return _read_array(path, self.text_key, self.text_encoding)
+            case "json" | "jsonl":
+                return _read_jsonl(path, self.text_key, self.text_encoding)
+            case "table":
+                return self._cells(path)
+        return None
+
+    def _cells(self, path: Path) -> Iterator[str] | None:
+        column = find_column(path, self.text_key, self.text_encoding)
+        if column:
+            if not column.table.quoted:
+                self.notes.add("TSV read with quotes as part of the text, since they do not enclose cells", path)
+            return column.cells()
+        names = column_names(path, self.text_encoding)
+        if self.text_key != DEFAULT_KEY:
+            raise UserError(f"{path}: no column {self.text_key!r} (it has {names}). Choose one with --text_key")
+        self.notes.add(
+            f"CSV or TSV read as plain text, all columns included, since none is called {DEFAULT_KEY!r} "
+            f"(--text_key chooses one of {names})",
+            path,
+        )
+        return None
+
+    def _plain_documents(self, path: Path) -> Iterator[Iterable[str]]:
+        blocks = read_text(path, self.text_encoding)
+        if not self.separator:
+            yield self._noting_end_of_text(blocks, path)
+            return
+        for number, document in enumerate(split_at(blocks, self.separator, with_line_ends=True)):
+            if number:
+                self._used_separator = True
+            yield document
+
+    def _noting_end_of_text(self, blocks: Iterable[str], path: Path) -> Iterator[str]:
+        for block in blocks:
+            if END_OF_TEXT in block:
+                self.notes.add(
+                    f"{END_OF_TEXT} is read as ordinary text (--separator='{END_OF_TEXT}' splits documents there)", path
+                )
+            yield block
 
 
-def _numbered_lines(path: Path, text_encoding: str) -> Iterator[tuple[int, str]]:
-    number = 1
-    unfinished = ""
+def has_text(path: Path, text_key: str, text_encoding: str) -> bool:
+    """Reads only as far as the first text."""
+    documents = Reader(Notes({}), text_key, text_encoding).documents(path)
+    try:
+        return any(block.strip() for blocks in documents for block in blocks)
+    except NotText:
+        return False
+
+
+def _starts_array(path: Path, text_encoding: str) -> bool:
+    return next(read_text(path, text_encoding)).lstrip().startswith("[")
+
+
+def _read_array(path: Path, text_key: str, text_encoding: str) -> Iterator[str | None]:
+    whole = ""
     for block in read_text(path, text_encoding):
-        lines = (unfinished + block).split("\n")  # not splitlines: U+2028 may stand inside a JSON string
-        if len(lines[0]) > MAX_LINE:
-            raise UserError(
-                f"{path}, line {number}: longer than {MAX_LINE:,} characters, the limit for JSONL. "
-                "Save this document as a plain text file, which can be of any size"
+        whole += block
+        if len(whole) > MAX_LINE:
+            raise NotText(
+                f"{path} is a JSON array of more than {MAX_LINE:,} characters: save it as JSONL, one object a line",
+                f"JSON arrays of more than {MAX_LINE:,} characters (save them as JSONL)",
             )
-        unfinished = lines.pop()
-        yield from enumerate(lines, start=number)
-        number += len(lines)
-    yield number, unfinished
+    try:
+        records = json.loads(whole, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise NotText(f"{path} is not a whole JSON array ({error}): get a whole copy", "broken JSON arrays") from None
+    for number, record in enumerate(records, start=1):
+        try:
+            yield _text_of(record, text_key)
+        except UserError as error:
+            message = f"{path}, item {number} of the JSON array: {error}"
+            raise (NotText(message, OTHER_JSON) if number == 1 else UserError(message)) from None
 
 
 def _read_jsonl(path: Path, text_key: str, text_encoding: str) -> Iterator[str | None]:
     # Data sets name both their JSONL and their metadata .json: the first line tells which this is.
     may_be_metadata = file_format(path) == "json"
     decoder = json.JSONDecoder(strict=False)  # allows raw tabs in strings
-    for number, line in _numbered_lines(path, text_encoding):
+    for number, line in numbered_lines(path, text_encoding):
         if not line.strip():
             continue
         try:
             text = _parse_line(decoder, line, text_key)
         except UserError as error:
-            error_class = NotText if may_be_metadata else UserError
-            raise error_class(f"{path}, line {number}: {error}") from None
+            message = f"{path}, line {number}: {error}"
+            raise (NotText(message, OTHER_JSON) if may_be_metadata else UserError(message)) from None
         may_be_metadata = False
         yield text
 
@@ -70,9 +167,15 @@ def _parse_line(decoder: json.JSONDecoder, line: str, text_key: str) -> str | No
         record = decoder.decode(line)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
-        raise UserError(f"not valid JSON ({cause}). Write one whole object a line") from None
+        raise UserError(f"not valid JSON ({cause}). Write one whole object a line, or a JSON array as .json") from None
+    return _text_of(record, text_key)
+
+
+def _text_of(record: object, text_key: str) -> str | None:
     if not isinstance(record, dict):
-        raise UserError(f'not an object. Write one a line, as in {{"{text_key}": "..."}}')
+        raise UserError(
+            f'not an object such as {{"{text_key}": "..."}}. JSONL has one a line; a JSON array is read from .json'
+        )
     if text_key not in record:
         first_keys = ", ".join(repr(key) for key in list(record)[:12])
         raise UserError(f"no key {text_key!r} (it has {first_keys or 'none'}). Choose one with --text_key")
@@ -96,8 +199,12 @@ def _read_parquet(path: Path, text_key: str) -> Iterator[str | None]:
                 raise UserError(
                     f"{path}: no column {text_key!r} (it has {', '.join(columns)}). Choose one with --text_key"
                 )
+            file_bytes = path.stat().st_size
+            expanded = 0
             batch_size = _rows_per_batch(file.metadata)
             for batch in file.iter_batches(batch_size=batch_size, columns=[text_key], use_threads=False):
+                expanded += batch.nbytes
+                check_expansion(path, file_bytes, expanded)
                 for text in batch.column(0).to_pylist():
                     if not isinstance(text, str | None):
                         raise UserError(f"{path}: column {text_key!r} is not strings. Choose another with --text_key")

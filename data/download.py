@@ -82,7 +82,8 @@ def fetch_hub(url: str) -> list[Path]:
 
 
 def _download_hub(repo: str, revision: str | None, pattern: str) -> list[str]:
-    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile  # version 1.0 does not have it at the top level
 
     api = HfApi()
     # Listing has no timeout of its own: this call finds out first whether the Hub answers, and fixes the commit.

@@ -15,6 +15,10 @@ DataError = UserError  # the name by which callers of `prepare` first caught it
 class NotText(UserError):
     """A file that holds no text: skipped in a folder, refused when it is named alone."""
 
+    def __init__(self, message: str, kind: str = "binary files") -> None:
+        super().__init__(message)
+        self.kind = kind  # what to call such files when they are skipped
+
 
 def notice(message: str) -> None:
     """Print to stderr, above any progress bar."""

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from data.corpus import Corpus, Split
 from data.recall import recall_windows, symbol_ids
+from data.rules import RULES
 
 Ids = NDArray[np.int64]
 IGNORE = -100  # a target that is not scored
 MASKED_SHARE = 0.15
-BLOCK = 8192  # validation takes its targets in runs of this many
+LONGEST_RUN = 8192  # validation takes its targets in runs of at most this many
 
 
 def masked_count(length: int) -> int:
@@ -84,18 +85,35 @@ class Loader:
         return np.stack([tokens[start : start + self.length + 1] for start in starts[own_rows]])
 
 
-def validation_windows(split: Split, length: int, limit: int, mask_id: int | None) -> list[tuple[Ids, Ids]]:
+def validation_run_length(limit: int) -> int:
+    """Short runs cover more of the split, but no window is longer than its run.
+
+    So there are 32 runs or more where each can have 1,024 targets, and at least 8 where each can have 64.
+    """
+    wanted = max(limit // 32, min(1024, limit // 8), 64)
+    power_of_two = 1 << (wanted.bit_length() - 1)  # which the usual context lengths divide
+    return min(power_of_two, LONGEST_RUN, limit)
+
+
+def validation_windows(
+    split: Split, length: int, limit: int, mask_id: int | None, rules: int = RULES
+) -> list[tuple[Ids, Ids]]:
     """Inputs and targets in disjoint windows of at most `length`, each target once.
 
-    That is all of the split, or `limit` targets in runs spread evenly over it. They do not depend on `length`.
+    That is all of the split, or about `limit` targets in runs spread evenly over it. They do not depend on `length`.
     """
     tokens = split.tokens
     target_count = len(tokens) - 1
     if target_count <= limit:
         runs = tokens[None]
     else:
-        run_length = min(BLOCK, limit)
-        starts = np.linspace(0, target_count - run_length, limit // run_length).astype(int)
+        if rules == 1:
+            run_length = min(LONGEST_RUN, limit)
+            run_count = limit // run_length
+        else:
+            run_length = validation_run_length(limit)
+            run_count = min(round(limit / run_length), target_count // run_length)
+        starts = np.linspace(0, target_count - run_length, run_count).astype(int)
         runs = np.stack([tokens[start : start + run_length + 1] for start in starts])
     inputs, targets = examples(runs, mask_id)  # (runs, run length) each
 

@@ -7,72 +7,84 @@ import argparse
 import json
 import os
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
-
+from data.build import build, entry_folder
 from data.cache import cache_dir, content_digest, digest, locked, write_json
-from data.corpus import FORMAT_VERSION, Corpus, Tokens, load, save
-from data.documents import file_format
-from data.encode import encode_stream
+from data.corpus import FORMAT_VERSION, Corpus, load
+from data.documents import DEFAULT_KEY, file_format
 from data.errors import UserError, notice
-from data.pretokenized import TokenFiles, as_text, find_tokens
+from data.plan import DEFAULT_VOCAB_SIZE, Plan, Request, make_plan
 from data.recall import recall_file
-from data.sources import find_files
-from data.split import split_spool
-from data.spool import Spool
-from data.threads import no_tqdm_monitor, usable_cores
-from data.tokenizer import ByteTokenizer, Tokenizer, from_state
-from data.vocabulary import TOKENIZERS, collect_chars, load_gpt2, train_bpe
+from data.rules import RULES
+from data.threads import no_tqdm_monitor
+from data.tokenizer import Tokenizer, from_state
+from data.vocabulary import TOKENIZERS
+
+__all__ = ["RULES", "main", "prepare"]
 
 MAX_VOCAB_SIZE = 1 << 24
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The arguments of `prepare`."""
-
-    data: str
-    tokenizer: str | Tokenizer
-    vocab_size: int
-    text_key: str
-    text_encoding: str
-    held_out: bool
 
 
 def prepare(
     data: str | Path = "sotu",
     tokenizer: str | Tokenizer = "bpe",
-    vocab_size: int = 1024,
-    text_key: str = "text",
+    vocab_size: int = DEFAULT_VOCAB_SIZE,
+    text_key: str = DEFAULT_KEY,
     text_encoding: str = "auto",
     held_out: bool = False,
+    *,
+    val_data: str | Path = "",
+    separator: str = "",
+    join: bool = False,
+    rules: int = RULES,
 ) -> Corpus:
-    """The tokens of `data`, made on first use.
+    """The tokens of `data`, made on first use. The caller shows the result's `notes`.
 
-    A Tokenizer is used as it is. `held_out` puts all the text in the validation set.
+    A Tokenizer is used as it is. `held_out` puts all the text in the validation set; `val_data` names another text
+    for it. `separator` splits plain text into documents, and `join` makes long documents of short ones.
     """
     _check_options(tokenizer, vocab_size, text_encoding)
-    if isinstance(data, Path):
-        data = os.path.join(os.curdir, data.expanduser())  # ./sotu is a folder, not the built-in text
+    if not 1 <= rules <= RULES:
+        raise UserError(f"unknown rules {rules} for reading text: a newer nanopos may know them")
+    separator = separator.replace(r"\n", "\n").replace(r"\t", "\t")  # a shell passes these as they are typed
     try:
         if data == "recall":
-            data = str(recall_file())
-            text_key = "text"
+            text_key = DEFAULT_KEY
             held_out = False
             if isinstance(tokenizer, str):
                 tokenizer = "char"
+        request = Request(
+            _source(data),
+            _source(val_data),
+            tokenizer,
+            vocab_size,
+            text_key,
+            text_encoding,
+            held_out,
+            separator,
+            join,
+            rules,
+        )
         with no_tqdm_monitor():
-            return _load_or_make(_Request(data, tokenizer, vocab_size, text_key, text_encoding, held_out))
+            plan = make_plan(request)
+            corpus = _load_or_make(plan)
     except OSError as error:
         raise UserError(
             f"cannot prepare {data}: {error}. Check its permissions, and that the cache folder {cache_dir()} "
             "can be written and has room (NANOPOS_CACHE moves it)"
         ) from None
+    return replace(corpus, notes=plan.notes + corpus.notes, own_split=plan.own_split)
+
+
+def _source(data: str | Path) -> str:
+    if isinstance(data, Path):
+        return os.path.join(os.curdir, data.expanduser())  # ./sotu is a folder, not the built-in text
+    if data == "recall":
+        return str(recall_file())
+    return data
 
 
 def _check_options(tokenizer: str | Tokenizer, vocab_size: int, text_encoding: str) -> None:
@@ -89,26 +101,19 @@ def _check_options(tokenizer: str | Tokenizer, vocab_size: int, text_encoding: s
             raise UserError(f"unknown text_encoding {text_encoding!r}: use auto, or a name such as cp1252") from None
 
 
-def _load_or_make(request: _Request) -> Corpus:
-    files, hidden_count = find_files(request.data)
-    token_files = find_tokens(files)
-    folder = _source_folder(request, files, token_files)
-    tokenizer_file = folder / _tokenizer_file_name(request, token_files)
+def _load_or_make(plan: Plan) -> Corpus:
+    folder = _source_folder(plan)
+    tokenizer_file = folder / _tokenizer_file_name(plan)
 
-    corpus = _load_cached(request, folder, tokenizer_file)
+    corpus = _load_cached(plan.request, folder, tokenizer_file)
     if corpus:
         return corpus
-    with locked(folder), ThreadPoolExecutor(usable_cores()) as pool:
-        corpus = _load_cached(request, folder, tokenizer_file)
+    with locked(folder):
+        corpus = _load_cached(plan.request, folder, tokenizer_file)
         if corpus:  # another process made it while this one waited for the lock
             return corpus
-        if token_files:
-            corpus = _make_from_tokens(request, token_files, folder, pool)
-        else:
-            if hidden_count:
-                notice(f"skipped {hidden_count:,} hidden file(s) or folder(s)")
-            corpus = _make_from_text(request, files, folder, pool)
-        if isinstance(request.tokenizer, str):
+        corpus = build(plan, folder)
+        if isinstance(plan.request.tokenizer, str):
             write_json(tokenizer_file, corpus.tokenizer.state())
     notice(
         f"{len(corpus.train):,} training and {len(corpus.val):,} validation tokens "
@@ -117,34 +122,36 @@ def _load_or_make(request: _Request) -> Corpus:
     return corpus
 
 
-def _source_folder(request: _Request, files: list[Path], token_files: TokenFiles | None) -> Path:
+def _source_folder(plan: Plan) -> Path:
     """The cache folder for these bytes, read in this way. It holds one entry for each tokenizer."""
+    request = plan.request
     key: list[object]
-    if token_files:
-        key = [content_digest(token_files.files), len(token_files.train), len(token_files.val)]
+    if plan.tokens:
+        key = [content_digest(plan.tokens.files), len(plan.tokens.train), len(plan.tokens.val)]
     else:
-        formats = [file_format(path) for path in files]
-        key = [content_digest(files), formats, request.text_key, request.text_encoding]
+        formats = [file_format(path, request.rules) for path in plan.text]
+        key = [content_digest(plan.text), formats, request.text_key, request.text_encoding]
+    if plan.val_files:
+        formats = [file_format(path, request.rules) for path in plan.val_files]
+        key += [content_digest(plan.val_files), formats, request.text_key, request.text_encoding]
+    if request.separator or request.join:
+        key += [request.separator, request.join]
+    if request.rules > 1:
+        names = [name.as_posix() for name in plan.names.values()]  # the entry's notes name files, if there are several
+        key += [request.rules, request.held_out, names if len(names) > 1 else []]
     return cache_dir() / "tokens" / digest([FORMAT_VERSION, key])
 
 
-def _tokenizer_file_name(request: _Request, token_files: TokenFiles | None) -> str:
+def _tokenizer_file_name(plan: Plan) -> str:
     """The file that keeps the tokenizer which a name gave, so that the name and the tokenizer find the same entry."""
-    if token_files:
+    if plan.tokens:
         return "own.json"
-    if request.tokenizer == "bpe":
-        return f"bpe-{request.vocab_size}.json"
-    return f"{request.tokenizer}.json"
+    if plan.request.tokenizer == "bpe":
+        return f"bpe-{plan.request.vocab_size}.json"
+    return f"{plan.request.tokenizer}.json"
 
 
-def _entry_folder(folder: Path, tokenizer: Tokenizer, held_out: bool) -> Path:
-    name = digest(tokenizer.state())
-    if held_out:
-        name += "-held-out"
-    return folder / name
-
-
-def _load_cached(request: _Request, folder: Path, tokenizer_file: Path) -> Corpus | None:
+def _load_cached(request: Request, folder: Path, tokenizer_file: Path) -> Corpus | None:
     if isinstance(request.tokenizer, Tokenizer):
         tokenizer = request.tokenizer
     else:
@@ -152,64 +159,13 @@ def _load_cached(request: _Request, folder: Path, tokenizer_file: Path) -> Corpu
             tokenizer = from_state(json.loads(tokenizer_file.read_bytes()))
         except (FileNotFoundError, ValueError):
             return None
-    return load(_entry_folder(folder, tokenizer, request.held_out), tokenizer)
+    return load(entry_folder(folder, tokenizer, request.held_out), tokenizer)
 
 
-def _make_from_text(request: _Request, files: list[Path], folder: Path, pool: ThreadPoolExecutor) -> Corpus:
-    with tempfile.TemporaryFile(dir=folder) as scratch:
-        spool = Spool(scratch)
-        spool.add_files(files, request.text_key, request.text_encoding)
-        megabytes = (spool.size - spool.documents) / 1e6  # without the byte that starts each document
-        notice(
-            f"{request.data}: {spool.documents:,} document(s) in {len(files):,} file(s), {megabytes:,.2f} MB of text"
-        )
-
-        tokenizer = _make_tokenizer(request, spool)
-        train_spans, val_spans = split_spool(spool, request.held_out)
-        train = encode_stream(spool.read(train_spans), tokenizer, pool)
-        val = encode_stream(spool.read(val_spans), tokenizer, pool)
-        return _store(_entry_folder(folder, tokenizer, request.held_out), tokenizer, train, val)
-
-
-def _make_tokenizer(request: _Request, spool: Spool) -> Tokenizer:
-    if isinstance(request.tokenizer, Tokenizer):
-        return request.tokenizer
-    if request.tokenizer == "bpe":
-        train_spans, _ = split_spool(spool, held_out=False)
-        return train_bpe(spool.sample(train_spans), request.vocab_size)
-    if request.tokenizer == "char":
-        return collect_chars(spool.read([(0, spool.size)]))  # the validation set too, or it could not be encoded
-    if request.tokenizer == "gpt2":
-        return load_gpt2()
-    return ByteTokenizer()
-
-
-def _make_from_tokens(request: _Request, token_files: TokenFiles, folder: Path, pool: ThreadPoolExecutor) -> Corpus:
-    original = token_files.tokenizer(request.tokenizer)
-    tokenizer = request.tokenizer if isinstance(request.tokenizer, Tokenizer) else original
-    train, val = token_files.split(original, request.held_out)
-
-    file_count = len(token_files.train) + len(token_files.val)
-    found = f"{token_files.files[0].parent}: {file_count:,} file(s) of {original.name} tokens"
-    if tokenizer.vocab == original.vocab and tokenizer.eot == original.eot:
-        notice(f"{found}, used as they are, whatever --tokenizer says")
-    else:
-        notice(f"{found}, encoded again with the model's tokenizer")
-        train = encode_stream(as_text(train, original), tokenizer, pool)
-        val = encode_stream(as_text(val, original), tokenizer, pool)
-    return _store(_entry_folder(folder, tokenizer, request.held_out), tokenizer, train, val)
-
-
-def _store(entry: Path, tokenizer: Tokenizer, train: Iterable[Tokens], val: Iterable[Tokens]) -> Corpus:
-    """`train` and `val` are lazy, so nothing is encoded if another name for this tokenizer has made the entry."""
-    return load(entry, tokenizer) or save(entry, tokenizer, _with_progress(train), val)
-
-
-def _with_progress(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
-    with tqdm(desc="encoding", unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar:
-        for block in blocks:
-            bar.update(len(block))
-            yield block
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1")
 
 
 def _parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -223,10 +179,20 @@ def _parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--data", default="sotu", help="sotu, code, shakespeare, fineweb-edu, recall, or a file, folder, glob or URL"
     )
-    parser.add_argument("--tokenizer", default="bpe", help=", ".join(TOKENIZERS))
-    parser.add_argument("--vocab_size", "--vocab-size", type=int, default=1024, help="how many ids bpe has")
+    parser.add_argument("--val_data", "--val-data", default="", help="the held-out text, in any form that --data takes")
+    parser.add_argument("--separator", default="", help="split plain text into documents at this string")
     parser.add_argument(
-        "--text_key", "--text-key", default="text", help="the JSONL key or Parquet column that holds the text"
+        "--join", nargs="?", type=_boolean, const=True, default=False, help="make long documents of short ones"
+    )
+    parser.add_argument("--tokenizer", default="bpe", help=", ".join(TOKENIZERS))
+    parser.add_argument(
+        "--vocab_size", "--vocab-size", type=int, default=DEFAULT_VOCAB_SIZE, help="how many ids bpe has"
+    )
+    parser.add_argument(
+        "--text_key",
+        "--text-key",
+        default=DEFAULT_KEY,
+        help="the JSON key, or the CSV or Parquet column, that holds the text",
     )
     parser.add_argument(
         "--text_encoding",
@@ -240,12 +206,14 @@ def _parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse_flags(argv)
     try:
-        corpus = prepare(flags.data, flags.tokenizer, flags.vocab_size, flags.text_key, flags.text_encoding)
+        corpus = prepare(**vars(flags))
     except UserError as error:
         notice(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+    for note in corpus.notes:
+        notice(note)
     summary = {
         "train_tokens": len(corpus.train),
         "val_tokens": len(corpus.val),

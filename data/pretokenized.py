@@ -49,29 +49,56 @@ class TokenFiles:
             return requested  # saves the download
         return load_gpt2()
 
-    def split(self, tokenizer: Tokenizer, held_out: bool) -> tuple[Iterator[Tokens], Iterator[Tokens]]:
-        if held_out:
-            return iter([]), _read(self.val + self.train, tokenizer, VAL_TOKENS)
-        if not (self.train and self.val):
-            missing = "validation" if self.train else "training"
+    def training_tokens(self, tokenizer: Tokenizer) -> Iterator[Tokens]:
+        self._require(self.train, "training")
+        return _read(self.train, tokenizer)
+
+    def validation_tokens(self, tokenizer: Tokenizer) -> Iterator[Tokens]:
+        self._require(self.val, "validation")
+        return _read(self.val, tokenizer, VAL_TOKENS)
+
+    def held_out_tokens(self, tokenizer: Tokenizer) -> Iterator[Tokens]:
+        return _read(self.val + self.train, tokenizer, VAL_TOKENS)
+
+    def largest_unexplained_id(self) -> int | None:
+        """The largest of the first ids, or None if a meta.pkl or llm.c's header says whose ids these are."""
+        if self.meta:
+            return None
+        largest = 0
+        for path in self.train[:1] + self.val[:1]:
+            with path.open("rb") as file:
+                _seek_to_tokens(path, file)
+                if file.tell() == LLMC_HEADER_BYTES:
+                    return None
+                ids = np.frombuffer(file.read(TOKEN_BYTES * BLOCK_TOKENS), "<u2")
+            largest = max(largest, int(ids.max()))
+        return largest
+
+    def _require(self, files: list[Path], side: str) -> None:
+        if not files:
             raise UserError(
-                f"{self.files[0]} has no {missing} file with it: "
+                f"{self.files[0]} has no {side} file with it: "
                 "point --data at a folder with train.bin and val.bin, or with *_train_*.bin and *_val_*.bin"
             )
-        return _read(self.train, tokenizer), _read(self.val, tokenizer, VAL_TOKENS)
 
 
 def find_tokens(files: list[Path]) -> TokenFiles | None:
     """Token files at the top level win over the text and scripts that nanoGPT keeps beside them."""
     top_depth = min(len(path.parts) for path in files)
     top_files = [path for path in files if len(path.parts) == top_depth]
-    train = [path for path in top_files if re.fullmatch(r"(.*_)?train(_\d+)?\.bin", path.name)]
-    val = [path for path in top_files if re.fullmatch(r"(.*_)?val(_\d+)?\.bin", path.name)]
+    train = _named(top_files, "train")
+    val = _named(top_files, "val")
+    if train and not val:
+        val = _named(top_files, "valid|validation|dev")
     shards = train + val
     if not shards:
         return None
     meta = shards[0].with_name("meta.pkl")
     return TokenFiles(train, val, meta if meta.exists() else None)
+
+
+def _named(files: list[Path], words: str) -> list[Path]:
+    return [path for path in files if re.fullmatch(rf"(.*_)?({words})(_\d+)?\.bin", path.name)]
 
 
 class _PlainUnpickler(pickle.Unpickler):

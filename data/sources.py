@@ -21,7 +21,7 @@ LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 OUTPUT_SIGNS = (".lock", "ckpt.pt", "study.json")  # a run or a study has one of these
 
 
-def find_files(data: str) -> tuple[list[Path], int]:
+def find_files(data: str, flag: str = "--data") -> tuple[list[Path], int]:
     """The files, and how many hidden files and folders were passed over."""
     data = NAMED.get(data, data)
     if data == "sotu":
@@ -35,7 +35,12 @@ def find_files(data: str) -> tuple[list[Path], int]:
         return [fetch_url(data)], 0
     if data.startswith("hf://"):
         return fetch_hub(data), 0
-    return _find_local_files(data)
+    return _find_local_files(data, flag)
+
+
+def is_built_in(data: str) -> bool:
+    """These texts are fixed, whatever their files are called."""
+    return data == "sotu" or (data == "code" and not os.path.exists(data))
 
 
 def _sotu_folder() -> Path:
@@ -58,14 +63,14 @@ def _code_files() -> list[Path]:
     return sorted((path for path in modules if 4_000 <= path.stat().st_size <= 200_000), key=_portable_order)
 
 
-def _find_local_files(data: str) -> tuple[list[Path], int]:
+def _find_local_files(data: str, flag: str) -> tuple[list[Path], int]:
     path = os.path.expanduser(data)
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise UserError(f"{data} is a pipe or a device: save the text to a file first")
     matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
     if not matches:
         raise UserError(
-            f"no file or folder matches {data!r}. --data takes a path, a glob, an http(s):// or hf://datasets/ "
+            f"no file or folder matches {data!r}. {flag} takes a path, a glob, an http(s):// or hf://datasets/ "
             f"URL, or one of sotu, code, recall, {', '.join(NAMED)}"
         )
     found: set[Path] = set()
@@ -75,7 +80,7 @@ def _find_local_files(data: str) -> tuple[list[Path], int]:
     hidden.discard(Path(path))  # a hidden file is read when it is asked for by name
     files = found - hidden
     if not files:
-        raise UserError(f"{data} has no files, hidden ones aside. Point --data at some text")
+        raise UserError(f"{data} has no files, hidden ones aside. Point {flag} at some text")
     return sorted(files, key=_portable_order), len(hidden)
 
 

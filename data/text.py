@@ -1,20 +1,23 @@
 """A file's bytes as clean text, in blocks: decompressed, decoded, with no BOM and with \\n line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from data.compression import read_bytes
 from data.errors import NotText, UserError
 
 BLOCK = 1 << 20
 HEAD = 8192  # this many bytes decide the encoding, and whether a file is binary
-COMPRESSED = (".gz", ".xz", ".bz2")
+MAX_LINE = 32_000_000  # characters; a line of JSONL or CSV is parsed whole, at up to 20 bytes of memory for each
+ARCHIVES = {
+    "zip": re.compile(rb"PK(\x03\x04|\x05\x06)"),
+    "tar": re.compile(rb"(?s).{257}ustar(\0|  \0)"),
+    "7z": re.compile(rb"7z\xbc\xaf\x27\x1c"),
+    "rar": re.compile(rb"Rar!\x1a\x07"),
+}
 # UTF-32 comes first, because its little-endian BOM starts with UTF-16's.
 UNICODE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 BOM = "\ufeff"
@@ -23,9 +26,10 @@ CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # leaves out tabs, line e
 
 def read_text(path: Path, text_encoding: str = "auto") -> Iterator[str]:
     """Eight-bit encodings cannot be told apart with certainty, so none is guessed: `text_encoding` names it."""
-    blocks = _read_bytes(path)
+    blocks = read_bytes(path, BLOCK)
     block = next(blocks, b"")
     head = block[:HEAD]
+    _refuse_archive(path, head)
     encoding = _choose_encoding(path, head, text_encoding)
     if _looks_binary(head.decode(encoding, "replace")):
         raise NotText(
@@ -60,26 +64,29 @@ def read_text(path: Path, text_encoding: str = "auto") -> Iterator[str]:
         block = next(blocks, b"")
 
 
-def _read_bytes(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as raw:
-        file = _decompressed(raw)
-        try:
-            while block := file.read(BLOCK):
-                yield block
-        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-            raise UserError(f"{path} is damaged or cut short ({error}): get a whole copy") from None
+def numbered_lines(path: Path, text_encoding: str) -> Iterator[tuple[int, str]]:
+    number = 1
+    unfinished = ""
+    for block in read_text(path, text_encoding):
+        lines = (unfinished + block).split("\n")  # not splitlines: U+2028 may stand inside a JSON string
+        if len(lines[0]) > MAX_LINE:
+            raise UserError(
+                f"{path}, line {number}: longer than {MAX_LINE:,} characters, the limit for JSONL and CSV. "
+                "Save this document as a plain text file, which can be of any size"
+            )
+        unfinished = lines.pop()
+        yield from enumerate(lines, start=number)
+        number += len(lines)
+    yield number, unfinished
 
 
-def _decompressed(raw: io.BufferedReader) -> io.BufferedIOBase:
-    # Not xopen: it trusts a file's name, which may be wrong, and takes any text that starts with "BZh" for bzip2.
-    magic = raw.peek(10)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(raw)
-    if re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):  # the header, then a first block or the end of the stream
-        return bz2.open(raw)
-    return raw
+def _refuse_archive(path: Path, head: bytes) -> None:
+    for name, magic in ARCHIVES.items():
+        if magic.match(head):
+            advice = "unpack it, and give the folder"
+            if path.suffix.lower() in (".xlsx", ".ods", ".docx", ".odt", ".epub"):
+                advice = f"save this {path.suffix} file as CSV or plain text"
+            raise NotText(f"{path} is a {name} archive: {advice}", f"{name} archives (unpack them to use them)")
 
 
 def _choose_encoding(path: Path, head: bytes, text_encoding: str) -> str:
@@ -104,7 +111,7 @@ def _is_utf8(path: Path) -> bool:
     """Valid UTF-8 with more than ASCII in it, which text in another encoding almost never is."""
     only_ascii = True
     try:
-        for text in codecs.iterdecode(_read_bytes(path), "utf-8"):
+        for text in codecs.iterdecode(read_bytes(path, BLOCK), "utf-8"):
             only_ascii = only_ascii and text.isascii()
     except UnicodeDecodeError:
         return False
@@ -118,6 +125,5 @@ def _is_latin_utf16(low_bytes: bytes, high_bytes: bytes) -> bool:
 
 def _looks_binary(head: str) -> bool:
     is_pdf = head.startswith("%PDF-")
-    is_tar = head[257:263] == "ustar\0"
     control_characters = len(CONTROL.findall(head))
-    return is_pdf or is_tar or control_characters > 0.02 * len(head)
+    return is_pdf or control_characters > 0.02 * len(head)

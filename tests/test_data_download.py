@@ -121,7 +121,7 @@ def test_hub_data_sets(server, tmp_path):
     repo = "datasets/HuggingFaceFW/fineweb-edu"
     tree = []
     for name, text in {"000_00000.parquet": "first ", "001_00000.parquet": "second "}.items():
-        pq.write_table(pa.table({"text": [text] * 50}), tmp_path / name)
+        pq.write_table(pa.table({"text": [text[:-2] + f"{i:02}" for i in range(50)]}), tmp_path / name)
         server.files[f"/{repo}/resolve/{COMMIT}/sample/10BT/{name}"] = raw = (tmp_path / name).read_bytes()
         tree.append({"type": "file", "path": f"sample/10BT/{name}", "size": len(raw), "oid": "0" * 40})
     server.files[f"/api/{repo}"] = json.dumps({"id": repo, "sha": COMMIT}).encode()

@@ -93,8 +93,8 @@ def test_unequal_documents_lose_nothing_and_hold_out_about_a_tenth(tmp_path_fact
 @pytest.mark.parametrize("held_out", [False, True])
 def test_val_is_bounded(tmp_path, monkeypatch, count, held_out):
     monkeypatch.setattr("data.split.VAL_BYTES", 5000)
-    size = 210_000 // count
-    corpus = prepare(write(tmp_path / "a.jsonl", *["x" * size] * count), "byte", held_out=held_out)
+    documents = ["x" * (210_000 // count) + str(i) for i in range(count)]
+    corpus = prepare(write(tmp_path / "a.jsonl", *documents), "byte", held_out=held_out)
     assert 2500 <= len(corpus.val) <= 7500
     letters = sum(int((split.tokens == ord("x")).sum()) for split in (corpus.train, corpus.val))
     assert len(corpus.train) == 0 if held_out else letters == 210_000
@@ -131,9 +131,15 @@ def test_folders_and_globs(tmp_path, capsys):
     write(folder / "b.log", "text at first\n" * 80_000 + "\0")
     write(folder / "info.json", '{\n "rows": 3\n}')
     (folder / "sub" / "loop").symlink_to(folder)
-    assert texts(prepare(str(folder), "byte", held_out=True))[1] == ["one", "two", "three"]
+    corpus = prepare(str(folder), "byte", held_out=True)
+    assert texts(corpus)[1] == ["one", "two", "three"]
     out, err = capsys.readouterr()
-    assert out == "" and "skipped 2 hidden" in err and "skipped 3 file" in err and "3 document" in err
+    assert out == "" and "skipped" not in err and "3 document" in err
+    assert corpus.notes == [
+        "skipped 2 hidden file(s) or folder(s)",
+        "skipped binary files: a.png, b.log",
+        "skipped JSON files without text under --text_key: info.json",
+    ]
     assert texts(prepare(f"{tmp_path}/*/*.[Tm]*", "byte", held_out=True))[1] == ["one", "two"]
 
 
@@ -229,7 +235,7 @@ def test_the_command_exits_with_130_on_ctrl_c(monkeypatch):
     def interrupt(data):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("data.prepare.find_files", interrupt)
+    monkeypatch.setattr("data.plan.find_files", interrupt)
     with pytest.raises(SystemExit, match="130"):
         main([])
 

@@ -99,3 +99,28 @@ def test_without_meta_pkl_the_tokens_are_gpt2s(tmp_path):
     assert [corpus.tokenizer.decode(d) for d in corpus.val.documents()] == ["hello world"]
     assert prepare(str(tmp_path), from_state(corpus.tokenizer.state())).fingerprint == corpus.fingerprint
     assert prepare(str(tmp_path), ByteTokenizer()).train.tokens.tolist() == [*b"hello world", 256]
+
+
+def test_ids_of_an_unknown_tokenizer(tmp_path, gpt2):
+    for name, ids in (("train", [1, 1499, 7]), ("val", [3, 4])):
+        np.array(ids, np.uint16).tofile(tmp_path / f"{name}.bin")
+    with pytest.raises(UserError, match="your own tokenizer .--vocab_size=1500.*each token's text"):
+        prepare(tmp_path, vocab_size=1500)
+    corpus = prepare(tmp_path, gpt2)
+    assert "up to 1,499) are assumed to be GPT-2's" in corpus.notes[0] and corpus.own_split
+
+
+def test_a_duplicate_in_token_files_leaves_the_validation_set(tmp_path, gpt2):
+    shard(tmp_path / "a_train_0.bin", [EOT, 1, 2, EOT, 3, 4])
+    shard(tmp_path / "a_val_0.bin", [EOT, 3, 4, EOT, 5, 6])
+    assert prepare(tmp_path, gpt2).val.tokens.tolist() == [EOT, 5, 6]
+    assert prepare(tmp_path, gpt2, rules=1).val.tokens.tolist() == [EOT, 3, 4, EOT, 5, 6]
+
+
+def test_val_data_and_token_files(chars):
+    text = chars / "input.txt"
+    text.write_text("Citizen, Speak.")
+    corpus = prepare(chars / "train.bin", val_data=text)
+    assert corpus.tokenizer.decode(corpus.val.tokens) == "Citizen, Speak."
+    corpus = prepare(text, "byte", val_data=chars)
+    assert corpus.tokenizer.decode(corpus.val.tokens) == VAL

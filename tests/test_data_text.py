@@ -9,11 +9,13 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import pyzstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.documents import read_documents
+from data.documents import Reader
 from data.errors import NotText, UserError
+from data.notes import Notes
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 LINES = st.lists(st.text(st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="\ufeff"), min_size=1))
@@ -21,7 +23,13 @@ SAVED = st.sampled_from(
     [("", "utf-8")] + [("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
 )
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
-PACKERS = {"": bytes, ".gz": gzip.compress, ".XZ": lambda raw: lzma.compress(raw, preset=0), ".bz2": bz2.compress}
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".XZ": lambda raw: lzma.compress(raw, preset=0),
+    ".bz2": bz2.compress,
+    ".zst": pyzstd.compress,
+}
 TEXT = "Café “prices”\nrose by £3.\n"
 
 
@@ -31,7 +39,7 @@ def read(tmp_path_factory):
 
     def read(name, raw, **options):
         (folder / name).write_bytes(raw)
-        return ["".join(blocks) for blocks in read_documents(folder / name, **options)]
+        return ["".join(blocks) for blocks in Reader(Notes({}), **options).documents(folder / name)]
 
     return read
 
@@ -115,7 +123,7 @@ def test_a_short_legacy_file_is_not_taken_for_utf16(read, text, encoding):
         read("a.txt", text.encode(encoding))
 
 
-@pytest.mark.parametrize("suffix", [".gz", ".XZ", ".bz2"])
+@pytest.mark.parametrize("suffix", [".gz", ".XZ", ".bz2", ".zst"])
 def test_a_truncated_archive(read, suffix):
     with pytest.raises(UserError, match="cut short"):
         read("a" + suffix, PACKERS[suffix](TEXT.encode())[:-9])
@@ -132,7 +140,7 @@ def test_a_truncated_archive(read, suffix):
     ],
 )
 def test_bad_jsonl_names_the_line(read, monkeypatch, line, cause):
-    monkeypatch.setattr("data.documents.MAX_LINE", 50)
+    monkeypatch.setattr("data.text.MAX_LINE", 50)
     monkeypatch.setattr("data.text.BLOCK", 16)
     with pytest.raises(UserError, match=rf"a\.jsonl, line 3: {cause}"):
         read("a.jsonl", b'{"text": "a"}\n\n' + line.encode())
