@@ -35,9 +35,15 @@ def trained_on(documents: list[Tokens], train: Split) -> list[bool]:
             continue
         share = found.mean()
         is_inside = share >= 1 - MISSING_SHARE
-        is_mostly_inside = share >= 0.5 and TILE * found.sum() >= BEYOND_BOILERPLATE
-        verdicts.append(bool(is_inside or is_mostly_inside or (share >= 0.25 and _starts_with(text, longest, train))))
+        is_mostly_inside = TILE * _longest_run(found) >= max(len(text) / 2, BEYOND_BOILERPLATE)
+        was_cut = share >= 0.2 and _starts_with(text, longest, train)
+        verdicts.append(bool(is_inside or is_mostly_inside or was_cut))
     return verdicts
+
+
+def _longest_run(found: NDArray[np.bool_]) -> int:
+    gaps = np.flatnonzero(np.concatenate([[True], ~found, [True]]))
+    return int(np.diff(gaps).max()) - 1
 
 
 def _without_eot(document: Tokens, train: Split) -> Tokens:

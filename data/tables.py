@@ -22,12 +22,18 @@ class Table:
     text_encoding: str
     delimiter: str
     quoted: bool = True
+    spaced: bool = False  # typed with a space after each delimiter
 
     def rows(self, strict: bool) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # the default is 131,072 characters
         lines = (line + "\n" for _, line in numbered_lines(self.path, self.text_encoding))
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=strict)
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
 
     def head(self) -> list[Row]:
         try:
@@ -76,10 +82,13 @@ def find_column(path: Path, text_key: str, text_encoding: str) -> Column | None:
         table = Table(path, text_encoding, delimiter)
         head = table.head()
         for number in _possible_headers(head):
-            index = _index_of(text_key, head[number])
+            header = head[number]
+            index = _index_of(text_key, header)
             if index is not None:
-                overfull_rows = sum(_width(row) > len(head[number]) for row in head[number:])
-                found.append(((_width(head[number]), -overfull_rows), Column(table, number, index)))
+                spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+                column = Column(replace(table, spaced=spaced), number, index)
+                overfull_rows = sum(_width(row) > len(header) for row in head[number:])
+                found.append(((_width(header), -overfull_rows), column))
     if not found:
         return None
     _, column = max(found, key=lambda candidate: candidate[0])
@@ -109,7 +118,8 @@ def _possible_headers(head: list[Row]) -> Iterator[int]:
         if filled_rows <= TITLE_ROWS and (width > widest_above or widest_above == 1):
             yield number
         filled_rows += 1
-        widest_above = max(widest_above, width)
+        gaps = sum(not cell.strip() for cell in row[1:width])  # a title over merged cells leaves these
+        widest_above = max(widest_above, width - gaps)
 
 
 def _index_of(text_key: str, header: Row) -> int | None:

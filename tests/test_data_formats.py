@@ -47,6 +47,8 @@ def test_tables_as_spreadsheets_save_them(tmp_path, delimiter, title, name, enco
         ('text\n"a, b"\nc; d\n', ["a, b", "c; d"]),
         ('Title\ntext\na, b\n"c; d"\n', ["a, b", "c; d"]),
         ('id\ttext\n1\t"No," he said\n2\t"open\n', ['"No," he said', '"open']),
+        ('id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
+        ("Details,,Values\nid,text,stars\n1,a,5\n", ["a"]),
         ("sep=;\nid;text\n1;a\nid;text\n2;b\n", ["a", "b"]),
     ],
 )

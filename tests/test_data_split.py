@@ -176,6 +176,13 @@ def test_trained_on(tmp_path, monkeypatch, tokenizer):
     assert trained_on([], corpus.train) == []
 
 
+def test_a_long_stretch_of_training_text_counts(tmp_path):
+    corpus = prepare(write(tmp_path / "a.txt", prose(50_000)), "byte")
+    [val] = corpus.val.documents()
+    end_of_file = np.concatenate([corpus.train.tokens[-100_000:], val[1:]])
+    assert trained_on([end_of_file, val], corpus.train) == [True, False]
+
+
 @pytest.mark.parametrize("limit", [10, 999, 16_000, 30_000, 99_000])
 def test_validation_spreads_about_limit_targets_over_the_split(tmp_path, limit):
     tokenizer = ByteTokenizer()
