@@ -135,7 +135,8 @@ def _group_by_role(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]
     if _is_source_tree(files, sure):
         roles = {}
     elif "train" in sure.values() and len(claims) > len(files) / 2:  # a data set, so test_hard.txt is a split too
-        roles = {path: role for path, (_, role) in claims.items()}
+        endings = {path.suffix for path in sure}
+        roles = {path: role for path, (_, role) in claims.items() if path.suffix in endings}
 
     by_role: dict[str, list[Path]] = defaultdict(list)
     for path in files:

@@ -36,6 +36,7 @@ def sides(corpus, names):
     "train, val, left_out",
     [
         ("train.txt", "valid.txt", "test.txt README.md input.txt prepare.py"),
+        ("train.txt", "val.txt", "dev-notes.md"),
         ("Training.TXT", "Dev.TXT", "Testing.TXT eval.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("corpus.train", "corpus.dev", "corpus.test"),
