@@ -91,8 +91,8 @@ class Attention(nn.Module):
             k = torch.layer_norm(k, (D,)).type_as(v)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        B, T, C = x.shape
+    def forward(self, x: Tensor, ctx: Context, last: int = 0) -> Tensor:
+        B, _, C = x.shape
         D = self.head_dim
         ctx = ctx.in_layer(self.layer)
         q, k, v = self.heads(x)
@@ -108,13 +108,15 @@ class Attention(nn.Module):
             v = F.pad(v, (0, k.size(-1) - D))
         if ctx.cache is not None:
             k, v, state = join_cache(k, v, state, ctx, self.layer)
+        if last:
+            q = q[:, :, -last:]
 
         dropout = ctx.config.dropout if self.training else 0.0
         with torch.autocast("cpu", enabled=False):
             y = attend(q, k, v, state, ctx, self.layer, dropout)
         if widened:
             y = y[..., :D]
-        return self.out(y.transpose(1, 2).reshape(B, T, C))
+        return self.out(y.transpose(1, 2).reshape(B, -1, C))
 
 
 class MLP(nn.Module):
@@ -156,8 +158,12 @@ class Block(nn.Module):
             return F.dropout(x, self.dropout)
         return x
 
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), ctx))
+    def forward(self, x: Tensor, ctx: Context, last: int = 0) -> Tensor:
+        """With `last`, only that many of the latest tokens get an output."""
+        attended = self.attn(self.attn_norm(x), ctx, last)
+        if last:
+            x = x[:, -last:]
+        x = x + self.drop(attended)
         x = x + self.drop(self.mlp(self.mlp_norm(x)))
         return x
 
@@ -188,15 +194,18 @@ class GPT(nn.Module):
         """
         return self.logits(self.hidden(idx, pos, cache, flex))
 
-    def hidden(self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None, flex: bool = False) -> Tensor:
-        """Token ids (B, T) -> the last block's output (B, T, C)."""
+    def hidden(
+        self, idx: Tensor, pos: Tensor | None = None, cache: Cache | None = None, flex: bool = False, last: int = 0
+    ) -> Tensor:
+        """Token ids (B, T) -> the final block's output (B, T, C), or that for the `last` tokens alone."""
         ctx = self.context(idx, pos, cache, flex)
         x = self.embed(idx)
         x = self.posenc.embed(x, ctx.new_pos)
         x = self.drop(x)
-        for block in self.blocks:
+        *blocks, final_block = self.blocks
+        for block in blocks:
             x = block(x, ctx)
-        return x
+        return final_block(x, ctx, last)
 
     def logits(self, x: Tensor) -> Tensor:
         """(..., C) -> (..., V). Apart from `hidden`, so that callers can pay for only the logits that they need."""

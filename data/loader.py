@@ -51,6 +51,7 @@ class Loader:
     mask_id: int | None = None
     random_positions: int = 0  # above 0, draw each row's position ids from this many (Ruoss et al. 2023)
     recall_steps: int = 0  # above 0, make the recall task for a run of this many steps
+    skipped_steps: int = 0  # those of the run that this one continues, whose batches are not drawn again
 
     @property
     def targets_per_step(self) -> int:
@@ -60,7 +61,7 @@ class Loader:
 
     def batch(self, step: int, rows: range) -> tuple[Ids, Ids, Ids | None]:
         """Inputs, targets and any position ids for some rows of a step. Every process draws the whole step."""
-        rng = np.random.default_rng([self.seed, step])
+        rng = np.random.default_rng([self.seed, self.skipped_steps + step])
         own_rows = slice(rows.start, rows.stop)
         windows = self._draw_windows(rng, step, own_rows)  # (rows, T + 1)
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -95,7 +96,7 @@ class Essentials(ast.NodeTransformer):
     def __init__(self, encodings_in_use: frozenset[str]) -> None:
         self.encodings_in_use = encodings_in_use
 
-    def visit(self, node: ast.AST) -> ast.AST | None:
+    def visit(self, node: ast.AST) -> Any:
         is_import = isinstance(node, (ast.Import, ast.ImportFrom))  # an install spells them differently
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if is_import or is_docstring or self.is_unused_encoding(node):

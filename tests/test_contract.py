@@ -1,5 +1,6 @@
 """What every encoding must do. A class added to `posenc.ENCODINGS` is picked up with no edit here."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -104,6 +105,14 @@ def test_cached_equals_full(spec, config):
     same(through_cache(model, IDX, [5, 1, 1, 5], POS), model(IDX, POS))
 
 
+@each(OPTIONS + [(spec, {"causal": False}) for spec in UNMASKED])
+@torch.no_grad()
+def test_the_last_tokens_alone_get_the_same_outputs(spec, config):
+    model = randomised(spec, **config)
+    for last in (1, 5):
+        same(model.hidden(IDX, last=last), model.hidden(IDX)[:, -last:])
+
+
 @pytest.mark.parametrize("spec", SPECS)
 def test_positions_go_on_from_the_cache(spec):
     model = randomised(spec)
@@ -165,6 +174,15 @@ def test_checkpoint_round_trip(spec, config, tmp_path):
     loaded, _ = checkpoint.load_model(tmp_path)
     assert loaded.posenc.spec == model.posenc.spec
     assert torch.equal(loaded(IDX), model(IDX))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "scaling" in BUILT[name].options])
+def test_each_scaling_is_refused_or_changes_the_logits(name):
+    for scaling in ("linear", "ntk", "yarn", "llama3"):
+        model = randomised(name)
+        config = replace(model.config, posenc=f"{model.posenc.spec}:scaling={scaling}:factor=4")
+        with suppress(posenc.EncodingError):
+            assert differs(GPT.from_weights(config, model.state_dict())(IDX), model(IDX)), f"{scaling} does nothing"
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -32,7 +32,10 @@ def test_all_probes_then_a_few_then_other_text(tmp_path, text):
     before = snapshot(out)
     shown = printed(evaluate, out, samples=4)
     assert all(f"{probe}: " in shown for probe in PROBES) and before.items() <= snapshot(out).items()
-    assert {path.stem for path in (out / "eval").glob("*.png")} >= {*PROBES[:-1], "inspect-table"}
+    assert {path.stem for path in (out / "eval").glob("*.png")} >= {*PROBES} - {"inspect", "hits"} | {
+        "hits_other",
+        "inspect-table",
+    }
     first = rows_of((out / "eval/eval.json").read_text())
     assert all(row["low"] <= row["value"] <= row["high"] for row in first.values() if row["n"] > 1)
     assert first["order", "shuffle", 1]["low"] > 0 and first["pairs", "exchange", 1]["value"] > 0.9

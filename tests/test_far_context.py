@@ -33,7 +33,7 @@ def repeating_documents():
 
 
 def hit_rows(model):
-    probe = ProbeInput(model, BYTES, repeating_documents(), [64, 512], 512, samples=8)
+    probe = ProbeInput(model, BYTES, repeating_documents(), [64, 512], 512, samples=16)
     return {(row.probe, row.x): row for row in hits(probe)}
 
 

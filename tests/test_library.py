@@ -91,7 +91,7 @@ def test_a_checkpoint_names_its_plugin_and_never_imports_it(tmp_path, text, plug
 
     plugin.write_text(source.replace("return -", "return -2 * "))
     assert load_model(run, plugin=plugin)[0].posenc.exponent == 0.7
-    assert "has changed since" in printed(train, **settings, plugin=plugin)
+    assert "the plugin my_enc.py changed after" in printed(train, **settings, plugin=plugin)
     assert len(json.loads((run / "config.json").read_text())["code_hash"].split("+")) == 2
 
 

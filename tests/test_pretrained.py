@@ -21,9 +21,11 @@ from torch.testing import assert_close
 
 import posenc
 from data.errors import UserError
+from eval import evaluate
 from lab import checkpoint, pretrained
 from lab.pretrained import load_pretrained
 from model import GPT
+from sample import sample
 from train import train
 
 V = 257
@@ -114,6 +116,70 @@ def test_rope_types_in_new_and_old_configs(kind, style, tmp_path):
     assert agree(tmp_path, theirs).posenc.train_length == (16 if kind in ("yarn", "llama3") else 64)
 
 
+@pytest.mark.parametrize("harmless", [{"finetuned": True}, {"mscale": 0.7}, {"attention_factor": 1.138629436}])
+def test_a_config_that_computes_the_same_loads(harmless, tmp_path):
+    agree(tmp_path, save(tmp_path, "llama", hidden_act="swish", **rope("yarn", rope_theta=500.0, **harmless)))
+
+
+def test_linear_scaling_extends_the_length_that_an_early_config_gives_apart(llama):
+    edit(llama, "rope_parameters", rope_scaling={"type": "linear", "factor": 4.0})
+    assert load_pretrained(str(llama))[0].config.block_size == 64
+    edit(llama, max_sequence_length=256)
+    assert load_pretrained(str(llama))[0].config.block_size == 256
+
+
+def test_a_model_of_131k_positions_is_probed_at_the_lengths_that_are_asked(llama, text):
+    edit(llama, max_position_embeddings=131072)
+    rows = evaluate(llama, data=text, probes="recall,decode,inspect", lengths=512, extend="plain", no_figures=True)
+    measured = [(row["probe"], row["x"]) for row in rows if row["value"] is not None and row["variant"] != "chance"]
+    assert measured == [("recall", 128), ("recall", 256), ("decode", 0), ("decode", 1), ("decode", 2)]
+
+
+def sentencepiece_tokenizer(folder, **config):
+    """Laid out like Llama 2's: it adds a space and a start token."""
+    steps, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    tokenizer.train_from_iterator(["once", "upon", "a", "time", "dog", "bites", "man"], trainer)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if config:
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"} | config))
+    return tokenizer.get_vocab_size()
+
+
+@pytest.mark.parametrize("config", [None, {}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}])
+def test_prompts_and_texts_get_the_tokens_of_transformers(tmp_path, config):
+    if config is None:  # byte-level, with no start token
+        theirs = save(tmp_path, "llama")
+    else:
+        size = sentencepiece_tokenizer(tmp_path)
+        theirs = save(tmp_path, "llama", vocab_size=size, bos_token_id=1, eos_token_id=2)
+        sentencepiece_tokenizer(tmp_path, **config)
+    reference = hf.AutoTokenizer.from_pretrained(tmp_path)
+    for prompt in ("once upon a time", " dog  bites ", "a</s>man<eot>"):
+        ids = reference(prompt, return_tensors="pt").input_ids
+        new = theirs.generate(ids, max_new_tokens=5, do_sample=False, eos_token_id=None)[0, ids.size(1) :].tolist()
+        pieces = load_pretrained(str(tmp_path))[1].token_bytes
+        expected = prompt + b"".join(map(pieces, new)).decode(errors="replace")
+        assert sample(tmp_path, prompt=prompt, temperature=0, max_new_tokens=5)[0].replace("\n\n", "") == expected
+
+        led = torch.cat((torch.tensor([[256]]), ids), 1) if config is None else ids
+        nats = theirs(led, labels=led).loss.item() * (led.size(1) - 1)
+        [row] = evaluate(tmp_path, text=[prompt])
+        assert (row["x"], row["value"]) == (led.size(1) - 1, pytest.approx(nats, abs=1e-3))
+
+
+def test_a_token_beyond_the_embedding_table_is_named(tmp_path):
+    save(tmp_path, "llama", vocab_size=256, bos_token_id=0, eos_token_id=0)
+    with pytest.raises(UserError, match="token 256.*ends at 255"):
+        sample(tmp_path, prompt="a<eot>")
+    with pytest.raises(UserError, match="token 256.*ends at 255"):
+        evaluate(tmp_path, text="a<eot>")
+
+
 def test_old_gpt2_files_with_masks_and_no_prefix(tmp_path):
     theirs, path = save(tmp_path, "gpt2"), tmp_path / "model.safetensors"
     weights = {name.removeprefix("transformer."): weight.clone() for name, weight in load_file(path).items()}
@@ -181,7 +247,7 @@ def rope(kind, **parameters):
         ("llama", rope("yarn", beta_fast=16), "beta_fast=16"),
         ("llama", rope("yarn", attention_factor=1.0), "attention_factor=1.0"),
         ("llama", rope("yarn", truncate=False), "truncate=False"),
-        ("llama", rope("yarn", mscale=0.7), "parameter mscale"),
+        ("llama", rope("yarn", mscale=0.7, mscale_all_dim=1.0), "parameter mscale"),
         ("llama", rope("llama3", high_freq_factor=8.0), "high_freq_factor=8.0"),
         ("llama", rope("linear", factor=None), "lacks 'factor'"),
         ("llama", rope("linear", factor=0), "factor must be above 0"),

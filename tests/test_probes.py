@@ -144,12 +144,12 @@ class Copier(GPT):
         super().__init__(GPTConfig(257, 64, 1, 1, 2, "none"))
         self.reach = reach
 
-    def hidden(self, idx, pos):
+    def hidden(self, idx, pos, last):
         guess, grams = torch.zeros_like(idx), torch.nn.functional.pad(idx, (3, 0)).unfold(1, 4, 1)
         for back in range(1, min(self.reach + 1, idx.size(1))):
             match = (grams[:, back:] == grams[:, :-back]).all(-1)
             guess[:, back:] = torch.where(match, idx[:, 1 : idx.size(1) - back + 1], guess[:, back:])
-        return guess[..., None]
+        return guess[:, -last:, None]
 
     def logits(self, x):
         return 30.0 * torch.nn.functional.one_hot(x[..., 0], 257) * (x > 0)

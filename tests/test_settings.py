@@ -79,7 +79,7 @@ def test_bad_flags(argv, words):
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("n_layers = 2", "bad.py: unknown setting n_layers. Did you mean n_layer"), ("x = = 1", "SyntaxError")],
+    [("n_layers = 2", "unknown setting n_layers. Did you mean n_layer"), ("x = = 1", "SyntaxError")],
 )
 def test_bad_config_files(tmp_path, source, words):
     (tmp_path / "bad.py").write_text(source)
@@ -104,6 +104,9 @@ def test_bad_config_files(tmp_path, source, words):
         ({"random_positions": 64, "posenc": "learned"}, "the 32 positions of learned"),
         ({"scaffold": 0.4, "n_layer": 1}, "two layers"),
         ({"scaffold": 0.4, "objective": "mlm"}, "objective=mlm"),
+        ({"posenc": "rope,alibi"}, "use ablate.py"),
+        ({"posenc": "learned:size=100000000000"}, "do not fit in memory"),
+        ({"posenc": f"learned:size={10**30}"}, "do not fit in memory"),
         ({"learning_rate": 0}, "learning_rate"),
     ],
 )

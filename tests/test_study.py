@@ -2,19 +2,26 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 from html.parser import HTMLParser
+from pathlib import Path
 
+import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
-from scripts import ROOT, TINY, finish, flags, printed, run, snapshot, start, wait_for
+from scripts import ROOT, TINY, finish, flags, printed, run, snapshot, start, wait_for, write_text
+from test_settings import SEEDED, values
 from test_tracking import offline_runs
 
 from ablate import ablate
 from data.errors import UserError
+from lab.settings import EXPERIMENT, FIELDS
 from lab.study.document import plain
-from lab.study.grid import read_study
+from lab.study.grid import LABELS, read_study
 from lab.study.plan import plan_study
 
 NASTY = "=<b>$x$|*`"
@@ -26,6 +33,12 @@ def small(out, text, **more):
 
 def jobs_of(*configs, **settings):
     return list(plan_study(read_study(configs, settings)).jobs.values())
+
+
+def make_stale(config):
+    record = json.loads(config.read_text())
+    record["origin"]["model.py"] = "older"
+    config.write_text(json.dumps(record))
 
 
 def results(out):
@@ -95,8 +108,8 @@ def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
     jobs = jobs_of(config, **settings, seed=[2, 0, 1])
     assert [job.run.seed for job in jobs if not job.finished] == [2, 2] and len(jobs) == 6
     path = next(out.glob("runs/learned-seed=1-*/config.json"))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"code_hash": "older"}))
-    with pytest.raises(UserError, match="learned-seed=1.*made before model.py, posenc.py or a plugin changed"):
+    make_stale(path)
+    with pytest.raises(UserError, match="learned-seed=1.*made before model.py changed"):
         ablate(config, **settings)
     before = snapshot(out / "runs")
     kept = printed(ablate, config, **settings, stale="keep")
@@ -113,6 +126,7 @@ def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
         ("--lengths=99999", "too long"),
         ("--shard=2/2", "from 0 to n - 1"),
         ("--stop_at=3", "stop_at"),
+        (f"--seed={','.join(map(str, range(1000)))}", "6,000 runs, and the limit is 5,000"),
         ("--learning_rate=0.1,x", "learning_rate"),
     ],
 )
@@ -121,6 +135,109 @@ def test_the_whole_grid_is_checked_first(tmp_path, text, flag, words):
         key, value = flag.removeprefix("--").split("=")
         ablate(**small(tmp_path / "out", text) | {key: value})
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arms", "more", "words"),
+    [
+        ({"a": {"dtype": "float32"}, "b": {"dtype": "bfloat16"}}, {}, "one dtype for all"),
+        ({"a": {"n_embd": 16}, "b": {}}, {"n_embd": 32}, "--n_embd would make them the same"),
+        ({"a": {"stop_at": 3}}, {}, "neither stop_at"),
+        ({"a": {"overwrite": True}}, {}, "nor overwrite"),
+        ({"a": {"out_dir": "x"}}, {}, "no out_dir"),
+    ],
+)
+def test_arms_that_would_share_a_run_or_pass_a_guard_are_refused(arms, more, words):
+    with pytest.raises(UserError, match=words):
+        read_study([], {"arms": arms, **more})
+
+
+@SEEDED
+@given(
+    st.sampled_from(sorted(FIELDS.keys() - {*LABELS, "out_dir"})).flatmap(
+        lambda key: st.tuples(st.just(key), values(key), values(key))
+    )
+)
+def test_two_arms_that_differ_in_any_setting_never_share_a_run(case):
+    key, first, second = case
+    try:
+        study = read_study(["gpu"], {"arms": {"a": {key: [first]}, "b": {key: [second]}}})
+    except UserError:
+        assert key not in EXPERIMENT
+        return
+    a, b = ([run for run in study.runs if run.arm.startswith(name)] for name in "ab")
+    is_same = getattr(a[0].settings, key) == getattr(b[0].settings, key)
+    assert bool({run.folder for run in a} & {run.folder for run in b}) == is_same
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:40])])
+def test_a_study_robbed_of_its_files_still_ends_with_its_report(study, tmp_path, damage):
+    out = shutil.copytree(study[0], tmp_path / "out", symlinks=True)
+    lost = ["rope-seed=0-*/ckpt.pt", "rope-seed=1-*/metrics.jsonl", "learned-seed=0-*/config.json"]
+    for pattern in (*lost, "learned-seed=1-*/eval/study-*.json", "../study.json", "../results.csv"):
+        damage(next((out / "runs").glob(pattern)))
+    shown = printed(ablate, study[0].parent / "mine.py", **study[1] | {"out_dir": out, "wandb": "disabled"})
+    assert "rope, seed 0: its ckpt.pt is missing" in shown and "rope, seed 1: its metrics.jsonl is missing" in shown
+    probed = [
+        [row for row in results(folder) if row["probe"] not in ("run", "validation")] for folder in (out, study[0])
+    ]
+    assert probed[0] == probed[1] and "1 of 4 runs to do" in shown
+
+
+def test_rows_of_other_probing_code_are_made_again(study, tmp_path):
+    out = shutil.copytree(study[0], tmp_path / "out", symlinks=True)
+    path = next(out.glob("runs/learned-seed=1-*/eval/study-*.json"))
+    stored = json.loads(path.read_text())
+    stored["origin"]["lab/probes/order.py"] = "older"
+    path.write_text(json.dumps(stored))
+    jobs = jobs_of(study[0].parent / "mine.py", **study[1] | {"out_dir": out})
+    assert [(job.run.folder, job.stale) for job in jobs if not job.finished] == [(path.parent.parent, "")]
+
+
+def test_a_study_of_the_release_is_found_and_keeps_its_split_and_precision(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/study1", tmp_path / "copy"))
+    settings = json.loads(Path("flags.json").read_text())
+    [folder] = Path("out").iterdir()
+    before, rows = snapshot(folder / "runs"), results(folder)
+    with pytest.raises(UserError, match="made by an earlier version"):
+        ablate(**settings)
+    shown = printed(ablate, **settings | {"seed": "0,1"}, stale="keep")
+    assert "1 of 2 runs to do" in shown and "validation documents are in the training text too" in shown
+    assert before.items() <= snapshot(folder / "runs").items() and all(row in results(folder) for row in rows)
+    old, new = (json.loads(path.read_text()) for path in sorted(folder.glob("runs/*/config.json")))
+    assert (new["data_fingerprint"], new["precision"]) == (old["data_fingerprint"], "float32")
+
+
+@pytest.mark.slow
+def test_two_copies_at_once_and_a_killed_worker_lose_nothing(tmp_path, text):
+    command = flags(**small(tmp_path, text, posenc="rope", seed="0,1", max_iters=150, jobs=1))
+    victim = start("ablate", *command)
+    wait_for(lambda: list(tmp_path.glob("runs/*/metrics.jsonl")), victim)
+    psutil.Process(victim.pid).children()[0].kill()
+    assert "rope, seed 0: killed by signal 9" in finish(victim, 1).out
+    copies = [finish(copy, None) for copy in [start("ablate", *command, "--seed=0,1,2") for _ in range(2)]]
+    assert sorted(copy.returncode for copy in copies) in ([0, 0], [0, 2])  # the report's folder may be in use
+    assert {row["seed"] for row in results(tmp_path) if row["probe"] == "length"} == {"0", "1", "2"}
+    assert not list(tmp_path.glob("runs/*/failure.txt"))
+
+
+@pytest.mark.slow
+def test_a_text_that_changes_while_a_study_runs_is_never_averaged(tmp_path, text):
+    data, out = shutil.copytree(text, tmp_path / "data"), tmp_path / "out"
+    process = start("ablate", *flags(**small(out, data, posenc="rope", seed="0,1", jobs=1)))
+    wait_for(lambda: list(out.glob("runs/*/eval/study-*.json")), process)
+    write_text(data, seed=1)
+    done = finish(process, 2)
+    assert "rope, seed 0: made before the text changed" in done.out and "--stale=redo" in done.err
+    [kept] = [row for row in results(out) if (row["seed"], row["variant"], row["x"]) == ("1", "plain", "32")]
+    assert re.search(rf"rope +{float(kept['value']):.3f} +baseline +{float(kept['value']):.3f}\n", done.out)
+
+
+@pytest.mark.slow
+def test_arms_of_two_texts_are_kept_apart(tmp_path, text):
+    texts = [text, write_text(tmp_path / "other", seed=1)]
+    shown = printed(ablate, **small(tmp_path / "out", texts, posenc="rope", seed=0))
+    assert "The arms scored different targets" in shown and (tmp_path / "out/figures/length-2.png").exists()
 
 
 def test_grids():
@@ -155,7 +272,7 @@ def test_killed_and_sharded_studies_equal_an_uninterrupted_one(tmp_path, text):
     assert results(tmp_path / "killed") == results(tmp_path / "shards") == results(tmp_path / "whole") != []
 
     path = next(tmp_path.glob("shards/runs/t5-seed=1-*/config.json"))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"code_hash": "older"}))
+    make_stale(path)
     assert "1 of 4 runs to do" in run("ablate", *command("shards"), "--stale=redo").err
     assert results(tmp_path / "shards") == results(tmp_path / "whole")
 

@@ -3,7 +3,12 @@
 import json
 import os
 import pty
+import select
+import shutil
+import socket
 import struct
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -43,7 +48,7 @@ def offline_runs(folder):
 
 def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, text):
     out = tmp_path / "run"
-    assert "wandb: offline (WANDB_MODE)" in train(out, text, wandb="auto", stop_at=10)
+    assert "wandb: offline (by wandb's own settings)" in train(out, text, wandb="auto", stop_at=10)
     # Not logged in, and on a terminal, where wandb would prompt for ever.
     anonymous = {"WANDB_MODE": None, "HOME": str(tmp_path), "NETRC": str(tmp_path / "absent")}
     anonymous["WANDB_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
@@ -54,12 +59,38 @@ def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, tex
     assert "wandb: offline (not logged in" in done.err
     (first, config, early), (second, _, late) = offline_runs(out)
     assert first.run_id == second.run_id == load(out)["wandb_id"] and first.project == "nanopos"
+    assert second.resume  # so that `wandb sync` goes on counting the steps
     assert config["posenc"] == "rope" and config["n_embd"] == 16
     assert [(line["iter"], line["train_loss"]) for line in early + late if "train_loss" in line] == metrics(
         out, "train_loss"
     )
     assert {"summary/loss_16x", "summary/shuffle_cost", "val_bpb"} <= {key for line in late for key in line}
     assert "text" in json.loads(next(out.glob("**/sample*.table.json")).read_text())["columns"]
+
+
+@pytest.mark.parametrize(("command", "mode"), [("disabled", "disabled"), ("offline", "offline"), (None, "offline")])
+def test_a_logged_in_users_choice_keeps_everything_on_the_machine(tmp_path, text, command, mode):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        env = {"WANDB_MODE": None, "WANDB_API_KEY": "a" * 40, "HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+        env["WANDB_BASE_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        if command:
+            own = {key: value for key, value in (os.environ | env).items() if value}
+            subprocess.run([sys.executable, "-m", "wandb", command], cwd=tmp_path, env=own, check=True)
+        else:  # for all of the user's projects
+            (tmp_path / "settings").write_text("[default]\nmode = offline\n")
+            env["WANDB_CONFIG_DIR"] = str(tmp_path)
+        done = run("train", *flags(out_dir="run", data=text, wandb="auto", max_iters=2), cwd=tmp_path, env=env)
+        assert f"wandb: {mode} (by wandb's own settings)" in done.err
+        assert select.select([listener], [], [], 0)[0] == []
+    assert len(offline_runs(tmp_path)) == (mode == "offline")
+
+
+def test_a_sweep_gets_the_metric_of_a_point_that_is_already_finished(tmp_path, text, trained, monkeypatch):
+    out = shutil.copytree(trained, tmp_path / "run")
+    monkeypatch.setenv("WANDB_RUN_ID", "point")
+    assert "already finished" in train(out, text, dropout=0.1, wandb="auto")
+    [(header, _, history)] = offline_runs(out)
+    assert header.run_id == "point" and history[-1]["val_loss"] == metrics(out, "val_loss")[-1][1]
 
 
 def test_a_wandb_failure_does_not_stop_training(tmp_path, text):

@@ -113,7 +113,7 @@ def test_a_finished_run_notices_other_text_and_needs_none(tmp_path, text, traine
 
 def test_a_run_that_failed_before_its_first_update_takes_new_settings(tmp_path, trained):
     shutil.copy(trained / "config.json", tmp_path)
-    assert find_checkpoint(tiny(out_dir=tmp_path, n_embd=8)) == (None, None)
+    assert find_checkpoint(tiny(out_dir=tmp_path, n_embd=8)).saved is None
     shutil.copy(trained / "metrics.jsonl", tmp_path)
     with pytest.raises(UserError, match="n_embd was 16, now 8"):
         find_checkpoint(tiny(out_dir=tmp_path, n_embd=8))
@@ -154,7 +154,7 @@ def test_a_full_disk_and_changed_data_leave_the_checkpoint_whole(tmp_path, text)
     assert load_model(out)[1].decode(load_model(out)[1].encode("a dog")) == "a dog"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_a_second_run_is_refused(tmp_path, text, number):
     process = start("train", *flags(out_dir=tmp_path, data=text, max_iters=10**6, checkpoint_interval=1))
     try:

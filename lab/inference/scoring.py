@@ -78,8 +78,10 @@ def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[F
     refuse_unknown_ids(model, max(inputs.max(), targets.max()))
     x = torch.from_numpy(inputs).to(model.device)
     y = torch.from_numpy(targets).to(model.device)
+    first_scored = (targets != IGNORE).any(0).argmax()  # the tokens before it need no output
+    y = y[:, first_scored:]
     scored = y != IGNORE
-    hidden = model.hidden(x, position_ids(model, x.size(1)))[scored]  # (targets, C)
+    hidden = model.hidden(x, position_ids(model, x.size(1)), last=y.size(1))[scored]  # (targets, C)
     at_once = max(1, 2**22 // model.config.vocab_size)  # all logits at once can outweigh the model
     values = []
     for states, wanted in zip(hidden.split(at_once), y[scored].split(at_once)):

@@ -1,5 +1,6 @@
 """The text that a model is probed on, which it was never trained on."""
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -83,8 +84,13 @@ def places(run: str, saved: Checkpoint, settings: Settings) -> Iterator[Settings
     run_folder = Path(run).absolute() if Path(run).is_dir() else Path(run).absolute().parent
     beside = os.path.normpath(run_folder.joinpath(*[os.pardir] * len(Path(settings.out_dir).parts)))
     for start in (saved.get("started_in", beside), beside):
-        paths = {key: getattr(settings, key) for key in ("data", "val_data")}
-        yield replace(settings, **{key: os.path.join(start, path) for key, path in paths.items() if path})
+        yield replace(settings, data=from_folder(start, settings.data), val_data=from_folder(start, settings.val_data))
+
+
+def from_folder(start: str, path: str) -> str:
+    """A name such as sotu, a URL or nothing stays as it is."""
+    moved = os.path.join(start, path)
+    return moved if path and (os.path.exists(moved) or glob.glob(moved, recursive=True)) else path
 
 
 def training_text(saved: Checkpoint, tokenizer: Tokenizer, candidates: Iterable[Settings]) -> Corpus | None:

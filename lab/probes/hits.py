@@ -34,7 +34,7 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
         yield Row("hits", "plain", 0, note=f"hits needs {needed}")
         return
     targets = min(TARGETS, max(1, probe.reach // 5))
-    spans = probe.spans(2 * probe.samples, probe.reach, apart=targets)
+    spans = probe.spans(probe.samples, probe.reach, apart=targets)
     examples = list(zip(*spans.examples(probe.model)))
     distances = hit_distances(probe, np.stack(spans.tokens), targets)  # (spans, targets); 0 where there is no hit
     same_hits = hashlib.sha256(spans.hash.encode() + distances.astype("<u4").tobytes()).hexdigest()[:12]
@@ -53,7 +53,8 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
             in_bin = (distances > x // 2) & (distances < tail_contexts(targets, x))
             for name, is_counted in (("hits", in_bin), ("hits_near", is_near), ("hits_other", distances == 0)):
                 row = spans.row(name, extension, x, [span[counted] for span, counted in zip(gains, is_counted)])
-                yield replace(row, targets=same_hits)
+                note = row.note if is_counted.any() else "the text repeats no rare pair of tokens at this distance"
+                yield replace(row, note=note, targets=same_hits)
 
 
 def crop_losses(probe: ProbeInput, examples: list[Window], is_far: NDArray[np.bool_]) -> Floats:

@@ -26,7 +26,9 @@ def recall(probe: ProbeInput) -> Iterator[Row]:
     L = probe.window
     size, distances = size_and_distances(probe)
     if not distances:
-        note = "recall needs windows of 8 tokens or more" if probe.model.config.causal else "recall needs a causal model"
+        note = (
+            "recall needs windows of 8 tokens or more" if probe.model.config.causal else "recall needs a causal model"
+        )
         yield Row("recall", "plain", 0, note=note)
         return
     spans = recall_spans(probe, size)

@@ -80,5 +80,5 @@ def stored_record(folder: Path) -> dict[str, Any] | None:
             return record
     with suppress(UserError):
         saved = checkpoint.load(folder / "ckpt.pt")
-        return saved["settings"] | saved
+        return saved | saved["settings"]
     return None

@@ -128,7 +128,13 @@ class Arm:
     def task(self) -> tuple[object, ...]:
         """Losses compare only within one."""
         settings = self.settings
-        return settings.objective, settings.val_data or settings.data, settings.text_key, settings.separator, settings.join
+        return (
+            settings.objective,
+            settings.val_data or settings.data,
+            settings.text_key,
+            settings.separator,
+            settings.join,
+        )
 
     def targets(self, probe: str) -> str:
         """The hash of what it scored."""

@@ -71,4 +71,13 @@ def copy_probe(model: GPT, experiment: Experiment) -> ProbeInput:
     passes_trained = 3 * settings.step_sequences * min(settings.eval_interval, settings.max_iters)  # as forward ones
     samples = min(SAMPLES, int(COPY_BUDGET * passes_trained / 2))  # a sample takes two
     synthetic = settings.data == "recall"
-    return ProbeInput(model, corpus.tokenizer, documents, [L], reach, samples=max(2, samples), synthetic=synthetic, rules=settings.rules)
+    return ProbeInput(
+        model,
+        corpus.tokenizer,
+        documents,
+        [L],
+        reach,
+        samples=max(2, samples),
+        synthetic=synthetic,
+        rules=settings.rules,
+    )
