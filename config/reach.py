@@ -2,7 +2,9 @@
 data = "code"
 scaffold = 0.4
 n_layer = 2
-mlp_width = 256
+n_embd = 160  # copying gains more from wide heads than from a wide MLP
+mlp_width = 128
 max_iters = 900
+learning_rate = 0.03
 eval_interval = 100
 eval_tokens = 16384
