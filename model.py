@@ -36,7 +36,7 @@ class GPTConfig:
     dropout: float = 0.0
     bias: bool = False  # in linear layers and LayerNorms
     n_kv_head: int = 0  # fewer than n_head is grouped-query attention; 0 means n_head
-    mlp: str = "relu2"  # or gelu, swiglu
+    mlp: str = "relu2"  # or gelu (GPT-2's, by tanh), gelu_exact, swiglu
     mlp_width: int = 0  # 0 means 4 * n_embd
     norm: str = "layernorm"  # or rmsnorm
     norm_eps: float = 1e-5
@@ -45,6 +45,7 @@ class GPTConfig:
     random_positions: int = 0  # it trains on sorted random ids below this, and is scored on such ids too
     window: int = 0  # each layer attends to this many latest keys; 0 means all
     logn: bool = False  # past the training length, sharpen attention by ln(keys seen) / ln(block_size)
+    parallel: bool = False  # the MLP reads the block's input, not attention's output, as in GPT-NeoX
 
     def __post_init__(self) -> None:
         self.n_kv_head = self.n_kv_head or self.n_head
@@ -53,8 +54,8 @@ class GPTConfig:
             raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
         if self.n_head % self.n_kv_head:
             raise ValueError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}")
-        if self.mlp not in ("relu2", "gelu", "swiglu"):
-            raise ValueError(f"mlp is relu2, gelu or swiglu, not {self.mlp}")
+        if self.mlp not in ("relu2", "gelu", "gelu_exact", "swiglu"):
+            raise ValueError(f"mlp is relu2, gelu, gelu_exact or swiglu, not {self.mlp}")
         if self.norm not in ("layernorm", "rmsnorm"):
             raise ValueError(f"norm is layernorm or rmsnorm, not {self.norm}")
 
@@ -97,6 +98,8 @@ class Attention(nn.Module):
         ctx = ctx.in_layer(self.layer)
         q, k, v = self.heads(x)
 
+        if ctx.encoding.uses("mix_keys"):
+            k = mix_keys(k, ctx, self.layer)
         q, k = ctx.encoding.rotate(q, k, ctx.new_pos, self.layer)
         state = ctx.encoding.state(x, self.layer)
         if ctx.encoding.uses("scale_queries"):
@@ -133,6 +136,8 @@ class MLP(nn.Module):
             h = F.silu(self.gate(x)) * h
         elif self.kind == "gelu":  # spelt out as in GPT-2, whose logits move by 3e-3 with the fused kernel's rounding
             h = 0.5 * h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
+        elif self.kind == "gelu_exact":
+            h = F.gelu(h)
         else:
             h = F.relu(h).square()
         return self.out(h)
@@ -163,9 +168,9 @@ class Block(nn.Module):
         attended = self.attn(self.attn_norm(x), ctx, last)
         if last:
             x = x[:, -last:]
-        x = x + self.drop(attended)
-        x = x + self.drop(self.mlp(self.mlp_norm(x)))
-        return x
+        after_attention = x + self.drop(attended)
+        mlp_input = x if ctx.config.parallel else after_attention
+        return after_attention + self.drop(self.mlp(self.mlp_norm(mlp_input)))
 
 
 class GPT(nn.Module):
@@ -400,16 +405,17 @@ def attend_generally(
     size = min(CHUNK, max(16, 2**21 // S))  # about two million scores a head
     outputs: list[Tensor] = []
     for start, stop, key_start, key_stop in ctx.chunks(T, size):
+        query_slots = torch.arange(start, stop, device=q.device)
+        key_slots = torch.arange(key_start, key_stop, device=q.device)
+        visible = ctx.visible(query_slots[:, None] - key_slots)
         chunk = posenc.Chunk(
             q=q[:, :, start - past : stop - past].float(),
             k=k[:, :, key_start:key_stop].float(),
             q_pos=ctx.pos[:, None, start:stop, None],
             k_pos=ctx.pos[:, None, None, key_start:key_stop],
             state=None if state is None else state[:, :, key_start:key_stop],
+            visible=visible,
         )
-        query_slots = torch.arange(start, stop, device=q.device)
-        key_slots = torch.arange(key_start, key_stop, device=q.device)
-        visible = ctx.visible(query_slots[:, None] - key_slots)
         with torch.autocast(q.device.type, enabled=False):
             weights = ctx.encoding.score(chunk, layer).masked_fill(~visible, -math.inf).softmax(-1)
         weights = F.dropout(weights, dropout).type_as(v)
@@ -434,6 +440,7 @@ class Cache:
     pos: Tensor | None = None  # (B or 1, S), of the tokens kept: under a window, only the latest
     consecutive: bool = True
     layers: dict[int, list[Tensor]] = field(default_factory=dict)  # keys, values and any state, each (B, H, S, *)
+    raw_keys: dict[int, Tensor] = field(default_factory=dict)  # the latest few, for an encoding that mixes keys
 
     def next_positions(self, count: int, device: torch.device) -> Tensor:
         steps = torch.arange(count, device=device)[None]
@@ -463,6 +470,16 @@ class Cache:
             new = [torch.cat(pair, 2) for pair in zip(past, new)]
         self.layers[layer] = new
         return new
+
+
+def mix_keys(k: Tensor, ctx: Context, layer: int) -> Tensor:
+    """The encoding's hook, which may read a few keys from before the new ones."""
+    T = k.size(2)
+    if ctx.cache is not None and ctx.encoding.lookback:
+        if layer in ctx.cache.raw_keys:
+            k = torch.cat((ctx.cache.raw_keys[layer], k), 2)
+        ctx.cache.raw_keys[layer] = k[:, :, -ctx.encoding.lookback :]
+    return ctx.encoding.mix_keys(k, layer)[:, :, -T:]
 
 
 def join_cache(

@@ -163,6 +163,7 @@ class Chunk:
     q_pos: Tensor  # (B or 1, 1, T, 1)
     k_pos: Tensor  # (B or 1, 1, 1, S)
     state: Tensor | None = None  # (B, H, S, any), from the `state` hook
+    visible: Tensor | None = None  # (T, S), the mask that the scores will get; None is the causal one
 
     @property
     def distance(self) -> Tensor:
@@ -196,6 +197,7 @@ class Encoding(nn.Module):
     reads_positions = True  # False where position ids play no part
     lr_scale = 1.0  # the learning rate of its parameters, as a multiple of the token embeddings'
     max_length = math.inf  # positions from here on are undefined
+    lookback = 0  # how many earlier keys `mix_keys` needs; the cache keeps them
     attention_window = 0  # the option `window`, which any encoding takes: a query sees this many latest keys
 
     def __init__(self, shape: Shape, **options: Any) -> None:
@@ -219,6 +221,10 @@ class Encoding(nn.Module):
     def embed(self, x: Tensor, pos: Tensor) -> Tensor:
         """Once, on the token embeddings (B, T, C), which start with unit variance."""
         return x
+
+    def mix_keys(self, k: Tensor, layer: int) -> Tensor:
+        """First of all, on the new tokens' keys (B, H, T, D), led by up to `lookback` earlier ones."""
+        return k
 
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """On the new tokens' queries and keys (B, H, T, D), before the cache."""
@@ -263,6 +269,7 @@ class Encoding(nn.Module):
         require(x is not None or not self.uses("state"), f"{self.name} needs x, the layer's input (B, T, C)")
         slots = torch.arange(T, device=q.device)
         pos = (slots if pos is None else pos).reshape(-1, T)
+        k = self.mix_keys(k, layer)
         if k.size(1) < H:  # grouped-query attention
             k = k.repeat_interleave(H // k.size(1), 1)
             v = v.repeat_interleave(H // v.size(1), 1)
@@ -274,10 +281,10 @@ class Encoding(nn.Module):
             return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=D**-0.5)
 
         state = None if x is None else self.state(x, layer)
-        chunk = Chunk(q.float(), k.float(), pos[:, None, :, None], pos[:, None, None, :], state)
+        visible = is_visible(slots[:, None] - slots, causal, window)
+        chunk = Chunk(q.float(), k.float(), pos[:, None, :, None], pos[:, None, None, :], state, visible)
         with torch.autocast(q.device.type, enabled=False):
             logits = self.score(chunk, layer)
-        visible = is_visible(slots[:, None] - slots, causal, window)
         return logits.masked_fill(~visible, -math.inf).softmax(-1).type_as(v) @ v
 
     def in_layer(self, layer: int) -> "Encoding":
@@ -461,7 +468,9 @@ class Rope(Scalable):
     partial: float = 1.0  # turn this share of the channels, with frequencies spread over those alone (GPT-NeoX)
     p: float = 1.0  # p-RoPE: keep this share of the frequencies, the fastest, and zero the rest (Barbero et al. 2024)
     skip_every: int = 0  # every n-th layer gets no encoding (Yang et al. 2025)
-    rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023); the cache then holds raw keys
+    rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023)
+    selfextend: int = 0  # Self-Extend: from this distance on, positions count in groups (Jin et al. 2024)
+    group: int = 1  # the size of those
     train_length: int = 0  # the L of yarn and llama3; block_size by default
 
     def setup(self) -> None:
@@ -476,7 +485,19 @@ class Rope(Scalable):
         require(self.skip_every <= self.shape.n_layer, "rope:skip_every is above n_layer, so it would skip no layer")
         w[kept:] = 0
         self.w = Constant(w)
-        self.general = self.rerope > 0 or self.overrides("bias") or type(self).score is not Rope.score
+        require(not (self.rerope and self.selfextend), "rope takes rerope or selfextend, not both")
+        require(
+            self.group == 1 or (self.selfextend > 0 and self.group > 0), "rope:group is 1 or more, under selfextend"
+        )
+        require(self.shape.causal or not self.selfextend, "selfextend exists only in causal form")
+        self.relative = self.relative and self.group == 1
+        self.causal_only = self.causal_only or self.selfextend > 0
+        self.general = self.turns_late or self.overrides("bias") or type(self).score is not Rope.score
+
+    @property
+    def turns_late(self) -> bool:
+        """In `score`, since far pairs need other angles. The cache then holds raw keys."""
+        return self.rerope > 0 or self.selfextend > 0
 
     def skips(self, layer: int) -> bool:
         return self.skip_every > 0 and (layer + 1) % self.skip_every == 0
@@ -489,7 +510,7 @@ class Rope(Scalable):
         return turned if whole else torch.cat((turned, x[..., self.width :]), -1)
 
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        if self.rerope or self.skips(layer):
+        if self.turns_late or self.skips(layer):
             return q, k
         pos = pos[:, None, :, None]
         if q.size(2) == 1:  # for one token the cost is the number of calls, so turn both at once
@@ -499,9 +520,13 @@ class Rope(Scalable):
         return self.turn(q, pos), self.turn(k, pos)
 
     def score(self, c: Chunk, layer: int) -> Tensor:
-        if not self.rerope or self.skips(layer):
+        if not self.turns_late or self.skips(layer):
             return super().score(c, layer)
         logits = c.dot(self.turn(c.q, c.q_pos), self.turn(c.k, c.k_pos.mT))
+        if self.selfextend:
+            W, G = self.selfextend, self.group
+            grouped = c.dot(self.turn(c.q, c.q_pos // G + W - W // G), self.turn(c.k, c.k_pos.mT // G))
+            return torch.where(c.distance >= W, grouped, logits)
         k_at_zero = self.turn(c.k, torch.zeros_like(c.k_pos.mT))
         directions = (1,) if self.shape.causal else (1, -1)
         for sign in directions:
@@ -564,6 +589,60 @@ class Pope(Encoding):
 
         angles = pos[:, None, :, None] * self.w()
         return polar(q, angles - self.delta[layer]), polar(k, angles)
+
+
+@register("txl")
+class TransformerXL(Encoding):
+    """((q_i + u) . k_j + (q_i + v) . W r_n) / sqrt(D), with r_n the sinusoid of n, per layer (Dai et al. 2019).
+
+    r_n is the sinusoid of j, turned by i. So the second term is a dot product too, in `width` more channels of q and k,
+    and needs no gathering by distance. There is no segment memory.
+    """
+
+    relative = True
+    lr_scale = 0.1  # W sums over the sinusoid's channels
+    base: float = 10000.0
+    width: int = 0  # of the sinusoid; by default the paper's n_embd, or 128 where that is less
+
+    def setup(self) -> None:
+        self.width = self.width or min(self.shape.n_embd, 128)
+        self.w = Constant(rope_frequencies(self.width, self.base)[0])
+        heads = (self.shape.n_layer, self.shape.n_head)
+        self.u = nn.Parameter(torch.zeros(*heads, 1, self.shape.head_dim))
+        self.v = nn.Parameter(torch.zeros(*heads, 1, self.shape.head_dim))
+        self.projection = nn.Parameter(torch.randn(*heads, self.shape.head_dim, self.width) * self.width**-0.5)
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        angles = pos[:, None, :, None] * self.w()
+        sin, cos = angles.sin(), angles.cos()
+        # The weights of sin(n w) and cos(n w), which the formulas for a difference of angles split over i and j.
+        a, b = ((q + self.v[layer]) @ self.projection[layer]).chunk(2, -1)
+        q_position = torch.cat((a * sin + b * cos, b * sin - a * cos), -1)
+        k_position = torch.cat((cos, sin), -1).expand(*k.shape[:3], -1)
+        return torch.cat((q + self.u[layer], q_position), -1).type_as(q), torch.cat((k, k_position), -1).type_as(k)
+
+
+@register("shift")
+class Shift(Encoding):
+    """Smeared keys: k_j becomes a k_j + (1 - a) k_(j-1), with a trained per layer and head (Olsson et al. 2022).
+
+    One head can then look for what followed a token, which otherwise takes two layers. Position ids play no part.
+    The first key stays as it is, and the heads start with a from 0.1 to 0.9.
+    """
+
+    causal_only = True
+    reads_positions = False
+    lookback = 1
+    lr_scale = 0.3
+
+    def setup(self) -> None:
+        self.a_logit = nn.Parameter(torch.linspace(0.1, 0.9, self.shape.n_head).logit().repeat(self.shape.n_layer, 1))
+
+    def mix_keys(self, k: Tensor, layer: int) -> Tensor:
+        group = self.shape.n_head // k.size(1)  # query heads that share their keys share the first one's a
+        a = self.a_logit[layer, ::group, None, None].sigmoid()
+        previous = torch.cat((k[:, :, :1], k[:, :, :-1]), 2)
+        return (previous + a * (k - previous)).type_as(k)
 
 
 # ---------------------------------------------------------------------------------------------------- distance biases
@@ -755,6 +834,71 @@ class Fox(Encoding):
         return after[:, :, None, :] - after[:, :, -c.q.size(2) :, None]
 
 
+@register("stickbreaking")
+class StickBreaking(Encoding):
+    """From the nearest key back, each takes the share sigmoid(z_ij) of the weight that is left (Tan et al. 2024).
+
+    The rest goes to the token itself. The weights add up to 1, so their logarithms pass the softmax unchanged.
+    z is `gain` q.k / sqrt(D): QK-norm bounds q.k, and without a gain every key would take something.
+    """
+
+    causal_only = True
+    reads_positions = False
+    gain: float = 2.0
+
+    def setup(self) -> None:
+        require(self.gain > 0, "stickbreaking:gain must be above 0")
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        T, S = c.q.size(2), c.k.size(2)
+        n = torch.arange(S - T, S, device=c.q.device)[:, None] - torch.arange(S, device=c.q.device)  # in slots
+        takes = n > 0 if c.visible is None else (n > 0) & c.visible
+        z = (c.q * (self.gain * self.shape.head_dim**-0.5)) @ c.k.mT
+        log_passed = F.logsigmoid(-z) * takes  # ln of the share that each key leaves
+        log_left = log_passed.flip(-1).cumsum(-1).flip(-1)  # after it, and all nearer ones
+        return torch.where(n == 0, log_left[..., :1], z + log_left)  # sigmoid(z) is e^z sigmoid(-z)
+
+
+@register("path")
+class PaTH(Encoding):
+    """k_j . H_(j+1) ... H_i q_i / sqrt(D), with a reflection H_t = I - b_t w_t w_t^T a token (Yang et al. 2025).
+
+    The unit vector w_t and b_t in (0, 2) come from x_t alone: the paper's convolution on w would carry order itself.
+    Position ids play no part. The queries are carried back through the keys a block at a time, so time is quadratic.
+    """
+
+    causal_only = True
+    reads_positions = False
+    lr_scale = 0.05  # its matrices sum over the model's width
+    BLOCK = 64
+
+    def setup(self) -> None:
+        layers, width = self.shape.n_layer, self.shape.n_embd
+        self.to_w = nn.Parameter(torch.randn(layers, width, width) * width**-0.5)
+        self.to_b = nn.Parameter(torch.zeros(layers, self.shape.n_head, width))
+
+    def state(self, x: Tensor, layer: int) -> Tensor:
+        w = F.linear(x, self.to_w[layer]).float().unflatten(-1, (self.shape.n_head, -1))
+        b = 2 * F.linear(x, self.to_b[layer]).float().sigmoid()
+        return torch.cat((F.normalize(w, dim=-1), b[..., None]), -1).transpose(1, 2)  # (B, H, T, D + 1)
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        assert c.state is not None
+        T, S = c.q.size(2), c.k.size(2)
+        q = c.q * self.shape.head_dim**-0.5
+        logits: list[Tensor] = []
+        for start in reversed(range(0, S, self.BLOCK)):
+            block = slice(start, start + self.BLOCK)
+            k, w, b = c.k[:, :, block], c.state[:, :, block, :-1], c.state[:, :, block, -1:]
+            bw = b * w
+            along_w = (q @ w.mT).tril(S - T - start)  # a query meets only the reflections up to its own
+            # The same, once the later reflections of the block have acted. The solver reads below the diagonal alone.
+            along_w = torch.linalg.solve_triangular(bw @ w.mT, along_w, upper=False, left=False, unitriangular=True)
+            logits.insert(0, q @ k.mT - along_w @ (bw @ k.mT).tril(-1))
+            q = q - along_w @ bw
+        return torch.cat(logits, -1)
+
+
 # ---------------------------------------------------------------------------------------------------- combinations
 
 
@@ -799,6 +943,7 @@ class Sum(Combination):
         windows = [member.attention_window for member in members if member.attention_window]
         require(len(windows) < 2, f"{self.name} has two windows in one sum, and a layer has one: keep the smaller")
         self.attention_window = max(windows, default=0)
+        self.lookback = sum(member.lookback for member in members)
         self.replaces_score = [member.general and member.uses("score") for member in members]
         require(sum(self.replaces_score) < 2, f"two parts of {self.name} each replace the score, and only one can")
 
@@ -810,6 +955,11 @@ class Sum(Combination):
             self.attend(q, q, q, x=token)
         except RuntimeError:
             raise EncodingError(f"one part of {self.name} widens q and k, and another cannot read them so") from None
+
+    def mix_keys(self, k: Tensor, layer: int) -> Tensor:
+        for member in self.members:
+            k = member.mix_keys(k, layer)
+        return k
 
     def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         for member in self.members:

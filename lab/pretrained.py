@@ -1,56 +1,24 @@
-"""GPT-2 and Llama-family models from Hugging Face, loaded into our own GPT. Needs no transformers."""
+"""GPT-2, Llama and Pythia models from Hugging Face, loaded into our own GPT. Needs no transformers."""
 
 import json
-import math
-import re
+import pickle
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import posenc
 from data.errors import UserError
 from data.tokenizer import HubTokenizer, Tokenizer
-from model import GPT, GPTConfig
+from lab.architectures import Json, convert_config, convert_weight
+from model import GPT
 
-Json = dict[str, Any]
 Files = Callable[[str], Path | None]  # a file of the model by name, or None if it has none
-
-# Their modules -> ours. Those of a block go under "blocks.N.".
-GPT2_NAMES = {
-    "wte": "embed",
-    "wpe": "posenc.table",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn.qkv",
-    "attn.c_proj": "attn.out",
-    "ln_2": "mlp_norm",
-    "mlp.c_fc": "mlp.up",
-    "mlp.c_proj": "mlp.out",
-    "ln_f": "norm",
-    "lm_head": "head",
-}
-LLAMA_NAMES = {
-    "embed_tokens": "embed",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn.q",
-    "self_attn.k_proj": "attn.k",
-    "self_attn.v_proj": "attn.v",
-    "self_attn.o_proj": "attn.out",
-    "post_attention_layernorm": "mlp_norm",
-    "mlp.gate_proj": "mlp.gate",
-    "mlp.up_proj": "mlp.up",
-    "mlp.down_proj": "mlp.out",
-    "norm": "norm",
-    "lm_head": "head",
-}
-BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # masks and frequencies, which old files hold
 
 
 def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
-    """The model, in float32 and eval mode, and its tokenizer. `name_or_folder` is a folder, or else owner/name."""
+    """The model, in float32 and eval mode, and its tokenizer. `name_or_folder` is a folder or owner/name[@revision]."""
     if missing := [package for package in ("safetensors", "tokenizers") if find_spec(package) is None]:
         raise UserError(f"pretrained models need the `pretrained` extra: pip install {' '.join(missing)}")
     files = find_files(name_or_folder)
@@ -68,7 +36,10 @@ def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
 
     weights: dict[str, Tensor] = {}
     for shard in shard_names(files):
-        weights.update(read_weights(need(shard), theirs["model_type"]))
+        for key, tensor in read_tensors(need(shard)):
+            for name, weight in convert_weight(key, tensor, theirs["model_type"], config):
+                # A copy, which no later change to the file can reach.
+                weights[name] = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if config.tie_embeddings and "head.weight" in weights:  # some files hold a tied matrix twice, or as the head alone
         weights.setdefault("embed.weight", weights["head.weight"])
         config.tie_embeddings = torch.equal(weights["embed.weight"], weights["head.weight"])
@@ -81,18 +52,6 @@ def load_pretrained(name_or_folder: str) -> tuple[GPT, Tokenizer]:
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:300]
         raise UserError(f"the weights of {name_or_folder} do not fit its config.json. {detail}") from None
-
-
-def convert_config(theirs: Json, name: str) -> GPTConfig:
-    kind = theirs.get("model_type")
-    if kind not in ("gpt2", "llama"):
-        raise UserError(f"{name} has the architecture {kind!r}. Only gpt2 and llama models can be loaded.")
-    try:
-        return gpt2_config(theirs) if kind == "gpt2" else llama_config(theirs)
-    except KeyError as error:
-        raise UserError(f"the config.json of {name} lacks {error}.") from None
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"{name} cannot be loaded: {error}.") from None
 
 
 def start_token(theirs: Json, name: str) -> int:
@@ -119,8 +78,11 @@ def tokenizer_json(path: Path, config_path: Path | None) -> str:
 
 
 def shard_names(files: Files) -> list[str]:
-    if files("model.safetensors") is None and (index := files("model.safetensors.index.json")):
-        return sorted(set(read_json(index).get("weight_map", {}).values()))
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if files(name):
+            return [name]
+        if index := files(f"{name}.index.json"):
+            return sorted(set(read_json(index).get("weight_map", {}).values()))
     return ["model.safetensors"]
 
 
@@ -131,14 +93,18 @@ def find_files(name: str) -> Files:
 
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    repo, _, revision = name.partition("@")
+
     def fetch(file: str) -> Path | None:
         try:
-            cached = try_to_load_from_cache(name, file)  # a path, a note that there is no such file, or None
-            if cached is not None:
+            cached = try_to_load_from_cache(repo, file, revision=revision or None)
+            if cached is not None:  # a path, or a note that there is no such file
                 return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(name, file))
+            return Path(hf_hub_download(repo, file, revision=revision or None))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError:
+            raise UserError(f"{repo} has no revision {revision!r}. Its page on Hugging Face lists them.") from None
         except errors.GatedRepoError:
             raise UserError(f"{name} is gated. Accept its terms on Hugging Face, then run: hf auth login") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -165,128 +131,17 @@ def read_json(path: Path) -> Json:
     return content
 
 
-def only(theirs: Json, **supported: Any) -> None:
-    """Refuse a setting that is given, and is not the one value that our model computes."""
-    for key, value in supported.items():
-        given = theirs.get(key)
-        is_rounded = isinstance(given, float) and isinstance(value, float) and math.isclose(given, value, rel_tol=1e-6)
-        if given not in (None, value) and not is_rounded:
-            raise ValueError(f"{key}={theirs[key]} is not supported, only {value}")
-
-
-def gpt2_config(theirs: Json) -> GPTConfig:
-    only(theirs, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    only(theirs, quantization_config=None)
-    if theirs.get("activation_function") != "gelu_pytorch_tanh":  # another name for the same function
-        only(theirs, activation_function="gelu_new")
-    return GPTConfig(
-        vocab_size=theirs["vocab_size"],
-        block_size=theirs["n_positions"],
-        n_layer=theirs["n_layer"],
-        n_head=theirs["n_head"],
-        n_embd=theirs["n_embd"],
-        posenc="learned",
-        bias=True,
-        mlp="gelu",
-        mlp_width=theirs.get("n_inner") or 0,
-        norm="layernorm",
-        norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
-        qk_norm=False,
-        tie_embeddings=theirs.get("tie_word_embeddings", True),
-    )
-
-
-def llama_config(theirs: Json) -> GPTConfig:
-    bias = theirs.get("attention_bias", False)
-    if theirs.get("hidden_act") != "swish":  # another name for the same function
-        only(theirs, hidden_act="silu")
-    only(
-        theirs,
-        head_dim=theirs["hidden_size"] // theirs["num_attention_heads"],
-        quantization_config=None,
-    )
-    if theirs.get("mlp_bias", False) != bias:
-        raise ValueError("attention_bias and mlp_bias are supported only when they are equal")
-    config = GPTConfig(
-        vocab_size=theirs["vocab_size"],
-        block_size=llama_length(theirs),
-        n_layer=theirs["num_hidden_layers"],
-        n_head=theirs["num_attention_heads"],
-        n_embd=theirs["hidden_size"],
-        posenc=rope_spec(theirs),
-        bias=bias,
-        n_kv_head=theirs.get("num_key_value_heads") or 0,
-        mlp="swiglu",
-        mlp_width=theirs["intermediate_size"],
-        norm="rmsnorm",
-        norm_eps=theirs.get("rms_norm_eps", 1e-6),
-        qk_norm=False,
-        tie_embeddings=theirs.get("tie_word_embeddings", False),
-    )
-    posenc.build(config.posenc, config.shape)  # checks the options
-    return config
-
-
-def llama_length(theirs: Json) -> int:
-    """Early configs with linear scaling keep the extended length under another key."""
-    length = theirs["max_position_embeddings"]
-    if "scaling=linear" in rope_spec(theirs):
-        return max(length, theirs.get("max_sequence_length") or 0)
-    return length
-
-
-def rope_spec(theirs: Json) -> str:
-    """transformers 4 writes `rope_theta` and `rope_scaling`, and transformers 5 both as `rope_parameters`."""
-    given = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    rope = {key: theirs.get(key) for key in ("rope_theta", "partial_rotary_factor")} | given
-    rope = {key: value for key, value in rope.items() if value is not None}
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if kind not in ("default", "linear", "yarn", "llama3"):
-        raise ValueError(f"the RoPE type {kind!r} is not supported, only default, linear, yarn and llama3")
-    options: Json = {"layout": "half", "base": rope.pop("rope_theta", 10000.0)}
-    length = rope.pop("original_max_position_embeddings", theirs["max_position_embeddings"])
-    fixed: Json = {"partial_rotary_factor": 1.0}
-    if kind != "default":
-        options |= {"scaling": kind, "factor": rope.pop("factor")}
-        options["train_length"] = theirs.get("original_max_position_embeddings") or length
-    if kind == "yarn":
-        gain = 0.1 * math.log(max(options["factor"], 1)) + 1
-        fixed |= {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": gain}
-    if kind == "llama3":
-        fixed |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim") and "attention_factor" not in rope:
-        raise ValueError("the RoPE parameter mscale is not supported together with mscale_all_dim")
-    only(rope, **fixed)  # transformers ignores any other key
-    return posenc.join_spec("rope", options)
-
-
-def read_weights(path: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
-    """A file's tensors in float32, under our names. One that has no name here keeps its own, and fails to load."""
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     from safetensors import SafetensorError, safe_open
 
-    names = GPT2_NAMES if kind == "gpt2" else LLAMA_NAMES
     try:
+        if path.suffix == ".bin":  # which many of Pythia's revisions have alone
+            yield from torch.load(path, map_location="cpu", weights_only=True).items()
+            return
         with safe_open(path, "pt") as file:
-            keys = [key for key in file.keys() if not key.endswith(BUFFERS)]  # noqa: SIM118
-    except SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged ({error}). Download the model again.") from None
+            keys = file.keys()
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError):
+        raise UserError(f"{path} is damaged, or holds more than tensors. Download the model again.") from None
     for key in keys:
-        # Mapped anew for each tensor and copied, so that the file's pages never add up beside the weights, and a
-        # later change to the file cannot reach the model.
-        with safe_open(path, "pt") as file:
-            tensor = file.get_tensor(key)
-        match = re.fullmatch(r"(?:transformer\.|model\.)?(?:(?:h|layers)\.(\d+)\.)?(.+)\.(weight|bias)", key)
-        if not match or match[2] not in names:
-            yield key, tensor
-            continue
-        layer, module, role = match.groups()
-        name = f"{names[module]}.{role}"
-        if layer:
-            name = f"blocks.{layer}.{name}"
-        if layer and kind == "gpt2":  # its matrices are stored as (in, out)
-            tensor = tensor.t()
-        parts = {name.replace("table.weight", "table"): tensor}
-        if ".qkv." in name:
-            parts = {name.replace("qkv", letter): part for letter, part in zip("qkv", tensor.chunk(3))}
-        for name, part in parts.items():
-            yield name, part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        with safe_open(path, "pt") as file:  # mapped anew, so that the file's pages never add up beside the weights
+            yield key, file.get_tensor(key)

@@ -29,7 +29,7 @@ class Settings:
     dropout: float = option(0.0, "dropout probability", high=0.99)
     bias: bool = option(False, "biases in linear layers and LayerNorms")
     n_kv_head: int = option(0, "key and value heads; 0 means n_head")
-    mlp: Literal["relu2", "gelu", "swiglu"] = option("relu2", "the MLP's activation")
+    mlp: Literal["relu2", "gelu", "gelu_exact", "swiglu"] = option("relu2", "the MLP's activation")
     mlp_width: int = option(0, "the MLP's hidden width; 0 means 4 * n_embd")
     norm: Literal["layernorm", "rmsnorm"] = option("layernorm", "the norm before each sublayer")
     qk_norm: bool = option(True, "normalise each head's queries and keys")

@@ -179,11 +179,11 @@ print(loss.item(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("spec", [*posenc.ENCODINGS, "rope:rerope=64"])
-def test_8192_tokens_are_scored_in_under_2_gb(spec):
+@pytest.mark.parametrize("spec", [*posenc.ENCODINGS, "rope:rerope=64", "rope:selfextend=64:group=256"])
+def test_8192_tokens_are_scored_in_under_1_5_gb(spec):
     spec = "learned:size=8192" if spec == "learned" else spec
     root = Path(transformer.__file__).parent
     loss, peak = subprocess.check_output([sys.executable, "-c", SCORE, spec], cwd=root, text=True).split()
     print(f"{spec}: {int(peak) * 1024 / 1e9:.2f} GB")
     assert math.isfinite(float(loss))
-    assert int(peak) * 1024 < 2e9
+    assert int(peak) * 1024 < 1.5e9

@@ -36,6 +36,9 @@ SPECS = [
     "learned+rope/kerple:window=2",
     "fox+cope+fox+shaw",
     "pope+fox/xpos",
+    "rope:selfextend=4:group=2",
+    "rope+shift+shift/txl+shift:window=3",
+    "path+rope/stickbreaking+fox",
 ]
 LLAMA = {"n_kv_head": 2, "mlp": "swiglu", "norm": "rmsnorm", "qk_norm": False, "tie_embeddings": True}
 OPTIONS = [

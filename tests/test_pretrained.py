@@ -1,5 +1,6 @@
 """Pretrained models against transformers: tiny random ones of each kind, and two real ones (`-m hub`)."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -50,7 +51,7 @@ def save(folder, kind, dtype=torch.float32, shard="1GB", **options):
     torch.manual_seed(0)
     options = {"vocab_size": V, "bos_token_id": 256, "eos_token_id": 256, "max_position_embeddings": 64} | options
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"intermediate_size": 40} if kind == "llama" else {}
+    sizes |= {"intermediate_size": 40} if kind != "gpt2" else {}
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes | options)).eval()
     for parameter in model.parameters():
         parameter.copy_((parameter + 0.2 * torch.randn_like(parameter)).to(dtype))
@@ -90,6 +91,9 @@ def agree(folder, theirs):
         ("gpt2", {}),
         ("gpt2", {"tie_word_embeddings": False, "n_inner": 24, "layer_norm_epsilon": 0.1}),
         ("gpt2", {"activation_function": "gelu_pytorch_tanh", "shard": "20KB"}),
+        ("gpt_neox", {}),
+        ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast", "layer_norm_eps": 0.1}),
+        ("gpt_neox", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}}),
         ("llama", {}),
         ("llama", {"num_key_value_heads": 2, "tie_word_embeddings": True, "rms_norm_eps": 0.1}),
         ("llama", {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}),
@@ -178,6 +182,18 @@ def test_a_token_beyond_the_embedding_table_is_named(tmp_path):
         sample(tmp_path, prompt="a<eot>")
     with pytest.raises(UserError, match="token 256.*ends at 255"):
         evaluate(tmp_path, text="a<eot>")
+
+
+def test_old_pythia_files_with_their_own_keys_masks_and_pickled_weights(tmp_path):
+    theirs = save(tmp_path, "gpt_neox", rope_parameters={"rope_theta": 500.0, "partial_rotary_factor": 0.5})
+    edit(tmp_path, "rope_parameters", rotary_pct=0.5, rotary_emb_base=500)
+    weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(weights | {"gpt_neox.layers.0.attention.bias": torch.ones(4, 4)}, tmp_path / "pytorch_model.bin")
+    agree(tmp_path, theirs)
+    torch.save(weights | {"path": tmp_path}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match="holds more than tensors"):
+        load_pretrained(str(tmp_path))
 
 
 def test_old_gpt2_files_with_masks_and_no_prefix(tmp_path):
@@ -296,12 +312,18 @@ def hub(llama, tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            _, _, repo, _, _, name = self.path.split("/", 5)
-            error = {"gated": "GatedRepo", "llama": None if (llama / name).exists() else "EntryNotFound"}
-            error = error.get(repo, "RepoNotFound")
-            body = b"" if error else (llama / name).read_bytes()
+            _, _, repo, _, revision, name = self.path.split("/", 5)
+            is_main = revision in ("main", "0" * 40)
+            folder = llama if is_main else llama / revision.replace("1" * 40, "step8")
+            error = {"gated": "GatedRepo", "llama": None if (folder / name).exists() else "EntryNotFound"}
+            error = error.get(repo, "RepoNotFound") if folder.exists() else "RevisionNotFound"
+            body = b"" if error else (folder / name).read_bytes()
             self.send_response(404 if error else 200)
-            headers = {"X-Repo-Commit": "0" * 40, "ETag": name.replace(".", "-"), "Content-Length": len(body)}
+            headers = {
+                "X-Repo-Commit": "10"[is_main] * 40,
+                "ETag": hashlib.sha256(body).hexdigest(),
+                "Content-Length": len(body),
+            }
             for key, value in (headers | ({"X-Error-Code": error} if error else {})).items():
                 self.send_header(key, value)
             self.end_headers()
@@ -340,6 +362,17 @@ def test_a_sharded_model_is_downloaded_once(hub, llama):
     assert hub.requests == []
 
 
+def test_a_revision_is_a_model_of_its_own(hub, llama):
+    early, final = save(llama / "step8", "gpt_neox"), hf.AutoModelForCausalLM.from_pretrained(llama)
+    for _ in range(2):
+        hub.requests.clear()
+        agree("hf:tiny/llama@step8", early)
+        agree("hf:tiny/llama", final)
+    assert hub.requests == []
+    with pytest.raises(UserError, match="no revision 'step9'"):
+        load_pretrained("tiny/llama@step9")
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, llama):
     edit(llama, model_type="mamba")
     with pytest.raises(UserError, match="mamba"):
@@ -363,7 +396,7 @@ def test_no_network(hub, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox"])
 def test_training_goes_on_from_a_pretrained_model_and_resumes_without_it(tmp_path, text, kind):
     save(tmp_path / "hf", kind)
     settings = {"init_from": tmp_path / "hf", "data": text, "out_dir": tmp_path / "run", "block_size": 96}
@@ -381,6 +414,7 @@ def test_training_goes_on_from_a_pretrained_model_and_resumes_without_it(tmp_pat
     ("name", "yarn", "length"),
     [
         ("openai-community/gpt2", False, 1024),
+        ("EleutherAI/pythia-14m", False, 1024),
         ("HuggingFaceTB/SmolLM-135M", False, 512),
         ("HuggingFaceTB/SmolLM-135M", True, 512),
     ],

@@ -46,6 +46,7 @@ def test_cached_sampling_equals_rerunning_the_model(method):
         ("yarn:factor=2", {"posenc": "rope:scaling=yarn:factor=2"}),
         ("llama3", {"posenc": "rope:scaling=llama3:factor=4"}),
         ("rerope", {"posenc": "rope:rerope=8"}),
+        ("selfextend:size=4:group=2", {"posenc": "rope:selfextend=4:group=2"}),
     ],
 )
 def test_a_method_is_the_model_with_those_options_and_leaves_the_original_alone(spec, config):
@@ -68,6 +69,7 @@ def test_scaling_a_scaled_model_multiplies_the_factor():
         ("sinusoidal", "yarn", "does not apply"),
         ("alibi", "linear", "no such scale"),
         ("t5", "rerope", "applies to rope"),
+        ("t5", "selfextend", "applies to rope"),
         ("rope:scaling=ntk:factor=2", "yarn", "already has ntk"),
     ],
 )

@@ -13,25 +13,27 @@ from data.errors import UserError
 from lab.options import nearest
 from model import GPT, GPTConfig
 
-# Each method, and the option that it takes.
+# Each method, and the options that it takes.
 METHODS = {
-    "plain": "",
-    "crop": "stride",
-    "window": "size",
-    "linear": "factor",
-    "ntk": "factor",
-    "yarn": "factor",
-    "llama3": "factor",
-    "logn": "",
-    "rerope": "size",
+    "plain": (),
+    "crop": ("stride",),
+    "window": ("size",),
+    "linear": ("factor",),
+    "ntk": ("factor",),
+    "yarn": ("factor",),
+    "llama3": ("factor",),
+    "logn": (),
+    "rerope": ("size",),
+    "selfextend": ("size", "group"),
 }
-USUAL_METHODS = [name for name in METHODS if name != "rerope"]  # which has no fused kernel, and so runs on request
+USUAL_METHODS = [name for name in METHODS if name not in ("rerope", "selfextend")]  # those have no fused kernel
 
 
 @dataclass(frozen=True)
 class Extension:
     name: str = "plain"
-    option: float = 0  # 0 means the default
+    option: float = 0  # the method's first; 0 means the default
+    second_option: float = 0
 
     @classmethod
     def parse(cls, spec: str) -> "Extension":
@@ -39,24 +41,24 @@ class Extension:
         if name not in METHODS:
             hint = nearest(name, METHODS)
             raise UserError(f"unknown extension method {name!r}.{hint} There are: {', '.join(METHODS)}")
-        if not options:
-            return cls(name)
-        key = METHODS[name]
-        if not key:
-            raise UserError(f"{name} takes no options: {spec}")
-        if list(options) != [key]:
-            raise UserError(f"{name} takes only the option {key}: {spec}")
-        kind, wanted = (float, "a number") if key == "factor" else (int, "a whole number")
-        try:
-            value = kind(options[key])
-        except ValueError:
-            value = 0
-        if not 1 <= value < math.inf:
-            raise UserError(f"{name}:{key} takes {wanted} of at least 1: {spec}")
-        return cls(name, value)
+        keys = METHODS[name]
+        if options.keys() - set(keys):
+            raise UserError(f"{name} takes {'only ' + ' and '.join(keys) if keys else 'no options'}: {spec}")
+        return cls(name, *(read_option(spec, key, options[key]) if key in options else 0 for key in keys))
 
     def __str__(self) -> str:
-        return f"{self.name}:{METHODS[self.name]}={self.option:g}" if self.option else self.name
+        values = zip(METHODS[self.name], (self.option, self.second_option))
+        return posenc.join_spec(self.name, {key: f"{value:g}" for key, value in values if value})
+
+    @property
+    def rescales(self) -> bool:
+        return "factor" in METHODS[self.name]
+
+    def with_room(self, length: int, block_size: int) -> "Extension":
+        """For probes of far context. The usual factor puts that at the very edge of the training length."""
+        if self.rescales and not self.option and length > block_size:
+            return replace(self, option=2 * length / block_size)
+        return self
 
     def apply(self, model: GPT, length: int) -> GPT:
         """A model that shares the weights and suits `length` tokens, or an EncodingError that says why there is none.
@@ -68,7 +70,7 @@ class Extension:
         spec = self.change_spec(model.posenc, length)
         if config != model.config or spec != model.posenc.spec:
             extended = with_config(model, replace(config, posenc=spec))
-            if METHODS[self.name] == "factor":
+            if self.rescales:
                 is_scaled = any(map(acts_differently, model.posenc.parts, extended.posenc.parts))
                 posenc.require(is_scaled, f"{model.posenc.name} takes {self.name} scaling, but it changes nothing")
             model = extended
@@ -116,9 +118,43 @@ class Extension:
             size = int(self.option) or encoding.shape.block_size // 2
             furthest = min(length, encoding.attention_window or length) - 1
             return encoding.options | {"rerope": size} if furthest > size else encoding.options
-        if METHODS[self.name] == "factor":
+        if self.name == "selfextend":
+            posenc.require("selfextend" in encoding.options, f"selfextend applies to rope, not to {encoding.name}")
+            return self_extended(encoding, length, int(self.option), int(self.second_option))
+        if self.rescales:
             return rescaled(encoding, self.name, self.option or length / encoding.shape.block_size)
         return encoding.options
+
+
+def room_note(extension: Extension, length: int, block_size: int) -> str:
+    if extension.with_room(length, block_size) == extension:
+        return ""
+    return "past the training length, the default factor here is twice the context over the training length"
+
+
+def read_option(spec: str, key: str, text: str) -> float:
+    kind, wanted = (float, "a number") if key == "factor" else (int, "a whole number")
+    try:
+        value = kind(text)
+    except ValueError:
+        value = 0
+    if not 1 <= value < math.inf:
+        raise UserError(f"{key} takes {wanted} of at least 1: {spec}")
+    return value
+
+
+def self_extended(encoding: posenc.Encoding, length: int, size: int, group: int) -> dict[str, Any]:
+    """By default half of the training length keeps its true distances, and the groups reach twice the context."""
+    L = encoding.shape.block_size
+    size = size or L // 2
+    posenc.require(size < L, f"selfextend:size must be below the training length, {L}")
+    most_keys = min(length, encoding.attention_window or length)
+    if most_keys <= (size if group else L) or group == 1:
+        return encoding.options
+    if not group:
+        least = math.ceil((2 * length - size) / (L - size))
+        group = next((divisor for divisor in range(least, size + 1) if size % divisor == 0), least)
+    return encoding.options | {"selfextend": size, "group": group}
 
 
 def rescaled(encoding: posenc.Encoding, scaling: str, factor: float) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from data.corpus import Tokens
 from data.loader import Ids
+from lab.inference.extend import room_note
 from lab.inference.scoring import Floats, Window
 from lab.probes.inputs import ProbeInput
 from lab.probes.length import tail_contexts, tail_losses, tail_windows
@@ -44,7 +45,7 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
     for extension in probe.extensions:
         for x in contexts:
             try:
-                model = extension.apply(probe.model, x)
+                model = extension.with_room(x, L).apply(probe.model, x)
             except EncodingError as error:
                 yield Row("hits", str(extension), x, note=str(error))
                 continue
@@ -53,7 +54,9 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
             in_bin = (distances > x // 2) & (distances < tail_contexts(targets, x))
             for name, is_counted in (("hits", in_bin), ("hits_near", is_near), ("hits_other", distances == 0)):
                 row = spans.row(name, extension, x, [span[counted] for span, counted in zip(gains, is_counted)])
-                note = row.note if is_counted.any() else "the text repeats no rare pair of tokens at this distance"
+                note = row.note or room_note(extension, x, L)
+                if not is_counted.any():
+                    note = "the text repeats no rare pair of tokens at this distance"
                 yield replace(row, note=note, targets=same_hits)
 
 

@@ -49,7 +49,7 @@ def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
     inputs, _ = probe.spans(probe.samples, size, apart=size).examples(model)
     attention_picture(internals.attention_by_distance(model, torch.from_numpy(inputs)), folder)
     first = encoding.in_layer(0)
-    if is_added and (first.general or any(map(first.uses, ("rotate", "scale_queries", "distance_bias")))):
+    if is_added and (first.general or any(map(first.uses, ("mix_keys", "rotate", "scale_queries", "distance_bias")))):
         yield Row("inspect", "terms", 0, note=f"{first.name} also acts inside attention, so the score has more terms")
     elif is_added:
         terms = internals.four_terms(model, torch.from_numpy(inputs[0, :64]))

@@ -12,7 +12,7 @@ import numpy as np
 
 from data.loader import IGNORE, Ids
 from data.recall import SYMBOLS, symbol_ids
-from lab.inference.extend import Extension
+from lab.inference.extend import Extension, room_note
 from lab.inference.scoring import Floats
 from lab.probes.inputs import ProbeInput, Spans
 from lab.probes.rows import Row
@@ -50,7 +50,10 @@ def recall(probe: ProbeInput) -> Iterator[Row]:
                 row = spans.row("recall", extension, distance, measure(distance, extension), unit)
             except EncodingError as error:
                 row = Row("recall", str(extension), distance, note=str(error))
-            yield replace(row, note=CANNOT) if is_unable and row.value is not None else row
+            if row.value is not None:
+                notes = [CANNOT if is_unable else row.note, room_note(extension, distance + size, probe.block_size)]
+                row = replace(row, note="; ".join(filter(None, notes)))
+            yield row
     if probe.synthetic:
         for distance in distances:
             yield Row("recall", "chance", distance, 1 / len(SYMBOLS), unit=unit, targets=spans.hash)
@@ -100,7 +103,7 @@ def recall_at(probe: ProbeInput, texts: Ids, size: int, distance: int, extension
 def score_planted(probe: ProbeInput, texts: Ids, planted: Ids, distance: int, extension: Extension) -> list[Floats]:
     size = planted.shape[1]
     context = min(probe.reach, max(probe.window, distance + size))
-    model = extension.apply(probe.model, context)
+    model = extension.with_room(context, probe.block_size).apply(probe.model, context)
     windows = texts[:, -context - 1 :].copy()
     windows[:, -size - distance : -distance] = planted
     if extension.name == "crop":

@@ -47,9 +47,8 @@ def split_words(tokenizer: Tokenizer, tokens: Tokens, spaces: bool) -> list[Word
     offset = 0
     after_space = False
     for slot, piece in enumerate(pieces):
-        if spaces:
-            starts_word = not after_space and (piece[:1].isspace() or edges.get(offset))
-        else:  # a line end stays with the full stop before it
+        starts_word = not after_space and (piece[:1].isspace() or edges.get(offset))
+        if not spaces:  # a line end stays with the full stop before it
             starts_word = not piece.isspace()
         if not words or (starts_word and offset in edges):
             words.append([])

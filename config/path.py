@@ -1,0 +1,2 @@
+# A product of reflections, one for each token between key and query.
+posenc = "path"

@@ -1,0 +1,2 @@
+# Each key is blended with the one before. It combines with any other: rope+shift
+posenc = "shift"

@@ -1,0 +1,2 @@
+# Nearer keys take their share of attention first.
+posenc = "stickbreaking"
