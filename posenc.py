@@ -1005,7 +1005,7 @@ def total(terms: list[Tensor | None]) -> Tensor | None:
 
 
 class ByLayer(Combination):
-    """`rope:window=32/none`: one entry a layer, repeated over the depth. Its hooks are those of `in_layer(layer)`."""
+    """`rope:window=32/none`: one entry a layer, repeated over the depth."""
 
     separator = "/"
 
@@ -1020,6 +1020,27 @@ class ByLayer(Combination):
 
     def in_layer(self, layer: int) -> Encoding:
         return self.members[layer % len(self.members)]
+
+    def mix_keys(self, k: Tensor, layer: int) -> Tensor:
+        return self.in_layer(layer).mix_keys(k, layer)
+
+    def rotate(self, q: Tensor, k: Tensor, pos: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return self.in_layer(layer).rotate(q, k, pos, layer)
+
+    def scale_queries(self, q: Tensor, n_keys: Tensor, layer: int) -> Tensor:
+        return self.in_layer(layer).scale_queries(q, n_keys, layer)
+
+    def distance_bias(self, n: Tensor, layer: int) -> Tensor | None:
+        return self.in_layer(layer).distance_bias(n, layer)
+
+    def state(self, x: Tensor, layer: int) -> Tensor | None:
+        return self.in_layer(layer).state(x, layer)
+
+    def bias(self, c: Chunk, layer: int) -> Tensor | None:
+        return self.in_layer(layer).bias(c, layer)
+
+    def score(self, c: Chunk, layer: int) -> Tensor:
+        return self.in_layer(layer).score(c, layer)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor | None = None, layer: int = 0, x: Tensor | None = None

@@ -48,6 +48,9 @@ def test_options_stay_with_their_part_and_plus_binds_tighter_than_slash():
     first, second = encoding.in_layer(0), encoding.in_layer(1)
     assert (first.name, first.parts[0].base, first.attention_window) == ("rope+alibi", 1e6, 7)
     assert (second.name, second.base, second.attention_window) == ("rope", 50, 0)
+    q, pos = torch.ones(1, 4, 3, 8), torch.arange(3)
+    assert_close(encoding.rotate(q, q, pos[None], 3), second.rotate(q, q, pos[None], 3))
+    assert encoding.distance_bias(pos, 1) is None and encoding.distance_bias(pos, 2).shape == (4, 3)
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -74,7 +74,7 @@ GAINS = {8: 1.0, 16: 1.0, 32: 1.0, 64: 1.0}
         (FLAT, GAINS, GAINS, "uses far context up to 64 tokens (8x)"),
         (FLAT, GAINS | {32: 0.1}, GAINS, "uses far context up to 16 tokens (2x)"),
         (FLAT | {64: 4.0}, GAINS, GAINS, "uses far context up to 32 tokens (4x), and breaks at 64 tokens (8x)"),
-        (FLAT, {}, GAINS, "uses far context up to 64 tokens (8x), by recall alone"),
+        (FLAT, {16: math.nan}, GAINS, "uses far context up to 64 tokens (8x), by recall alone"),
         (FLAT | {16: 2.5}, GAINS, {8: 0.0}, "ignores far context, and does not break up to 64 tokens (8x)"),
         (FLAT, {}, {}, "does not break up to 64 tokens (8x); whether it uses far context was not measured"),
         ({8: 3.0}, {}, {}, ""),

@@ -27,6 +27,8 @@ def judge(block_size: int, losses: Values, hits: Values, recall: Values) -> Verd
         return Verdict("")
     breaks_at = next((x for x in longer if not losses[x] <= losses[block_size] + BROKEN), None)
 
+    hits = {x: gain for x, gain in hits.items() if not math.isnan(gain)}  # a text may have none at some distance
+    recall = {x: gain for x, gain in recall.items() if not math.isnan(gain)}
     uses_to = 0
     x = 2 * block_size
     measured_far = x in hits or x // 2 in recall

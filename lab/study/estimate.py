@@ -29,7 +29,7 @@ def describe(study: Study, plan: Plan, todo: list[Job]) -> str:
         rows.append([arm, seeds, str(len(runs)), str(left)])
     lines = [f"{study.folder}: {len(todo)} of {len(plan.jobs)} runs to do", table(rows, left=2)]
     if todo:
-        speed = flops_per_second(torch.device(plan.devices[0]), plan.threads)
+        speed = flops_per_second(torch.device(plan.devices[0]), getattr(torch, plan.precision), plan.threads)
         seconds = sum(START_UP + flops_left(job) / speed for job in todo)
         minutes = seconds / 60 / min(len(plan.devices), len(todo))
         where = ", ".join(dict.fromkeys(plan.devices))
@@ -37,10 +37,11 @@ def describe(study: Study, plan: Plan, todo: list[Job]) -> str:
     return "\n".join(lines)
 
 
-def flops_per_second(device: torch.device, threads: int) -> float:
+def flops_per_second(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     """A rough figure for training: a share of that of a matrix product."""
-    size, share = (512, 0.45) if device.type == "cpu" else (4096, 0.2)
-    x = torch.ones(size, size, device=device, dtype=torch.float16 if device.type == "cuda" else None)
+    size = 512 if device.type == "cpu" else 4096
+    share = 0.45 if dtype == torch.float32 else 0.2
+    x = torch.ones(size, size, device=device, dtype=dtype)
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     times = []
