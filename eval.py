@@ -42,6 +42,8 @@ def evaluate(
     """
     if str(run).endswith(".py"):
         return [row for call in read_calls(str(run)) for row in evaluate(**call | flags)]
+    if options and flags:
+        raise TypeError("options takes the place of flags")
     options = options or EvalOptions(**checked(EvalOptions, flags))
     run = checkpoint.find(run)
     with plugged_in(options.plugin), out_of_memory(MEMORY_ADVICE), using_device(options.device) as device:

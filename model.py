@@ -95,12 +95,14 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, ctx: Context, last: int = 0) -> Tensor:
         B, _, C = x.shape
         D = self.head_dim
-        ctx = ctx.in_layer(self.layer)
+        ctx = ctx.in_layer(self.layer)  # encodings and windows may differ by layer
         q, k, v = self.heads(x)
 
         if ctx.encoding.uses("mix_keys"):
             k = mix_keys(k, ctx, self.layer)
         q, k = ctx.encoding.rotate(q, k, ctx.new_pos, self.layer)
+        if q.dtype != v.dtype or k.dtype != v.dtype:  # autocast has acted inside the hook
+            q, k = q.type_as(v), k.type_as(v)
         state = ctx.encoding.state(x, self.layer)
         if ctx.encoding.uses("scale_queries"):
             q = ctx.encoding.scale_queries(q, ctx.keys_seen(), self.layer)
@@ -111,7 +113,7 @@ class Attention(nn.Module):
             v = F.pad(v, (0, k.size(-1) - D))
         if ctx.cache is not None:
             k, v, state = join_cache(k, v, state, ctx, self.layer)
-        if last:
+        if last:  # the earlier tokens are needed only as keys and values
             q = q[:, :, -last:]
 
         dropout = ctx.config.dropout if self.training else 0.0
@@ -221,7 +223,7 @@ class GPT(nn.Module):
 
     def context(self, idx: Tensor, pos: Tensor | None, cache: Cache | None, flex: bool = False) -> Context:
         """Choose or check the new tokens' positions, and join them to those in the cache."""
-        past = cache or Cache()
+        past = cache or Cache()  # without a cache, an empty one stands in
         T = idx.size(1)
         consecutive = past.consecutive and pos is None  # given ids count as gapped: to look would stall a GPU
         if pos is None:

@@ -292,7 +292,7 @@ class Encoding(nn.Module):
         return self
 
     @property
-    def parts(self) -> list["Encoding"]:
+    def simple_parts(self) -> list["Encoding"]:
         """The simple encodings that this one is made of, in the order of its string."""
         return [self]
 
@@ -367,9 +367,18 @@ def join_spec(name: str, options: dict[str, Any]) -> str:
 PLUS = r"(?<![0-9.][eE])\+|\+(?![0-9])"  # but not that of a number such as 1e+6
 
 
+def is_one_part(spec: str) -> bool:
+    """Whatever + or / it holds: those of its name, or of an option that takes any text, such as a file's path."""
+    if spec in ENCODINGS:
+        return True
+    first, *others = (piece.partition(":")[0] for piece in re.split(f"/|{PLUS}", spec))
+    takes_text = first in ENCODINGS and str in ENCODINGS[first].option_types().values()
+    return takes_text and ":" in spec and not any(name in ENCODINGS for name in others)
+
+
 def part_specs(spec: str) -> list[str]:
     """'rope:base=500+alibi/none' -> ['rope:base=500', 'alibi', 'none']."""
-    return [spec] if spec in ENCODINGS else re.split(f"/|{PLUS}", spec)
+    return [spec] if is_one_part(spec) else re.split(f"/|{PLUS}", spec)
 
 
 def part_names(spec: str) -> list[str]:
@@ -378,7 +387,7 @@ def part_names(spec: str) -> list[str]:
 
 def with_parts(spec: str, parts: Iterable[str]) -> str:
     """The same combination of other parts."""
-    separators = [] if spec in ENCODINGS else re.findall(f"/|{PLUS}", spec)
+    separators = [] if is_one_part(spec) else re.findall(f"/|{PLUS}", spec)
     return "".join(part + separator for part, separator in zip(parts, [*separators, ""]))
 
 
@@ -917,8 +926,8 @@ class Combination(Encoding):
         self.max_length = min(member.max_length for member in members)
 
     @property
-    def parts(self) -> list[Encoding]:
-        return [part for member in self.members for part in member.parts]
+    def simple_parts(self) -> list[Encoding]:
+        return [part for member in self.members for part in member.simple_parts]
 
     @property
     def spec(self) -> str:
@@ -946,6 +955,9 @@ class Sum(Combination):
         self.lookback = sum(member.lookback for member in members)
         self.replaces_score = [member.general and member.uses("score") for member in members]
         require(sum(self.replaces_score) < 2, f"two parts of {self.name} each replace the score, and only one can")
+        for late in (member for member in members if getattr(member, "turns_late", False)):
+            others_see_q = any(other.uses("rotate") or other.uses("bias") for other in members if other is not late)
+            require(not others_see_q, f"rerope and selfextend turn q and k last, which would change {self.name}")
 
         token = torch.zeros(1, 1, shape.n_embd)
         states = [member.state(token, 0) for member in members]

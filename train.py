@@ -36,6 +36,8 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
 
     A study passes `settings`, already checked, in place of configs and flags.
     """
+    if settings and (configs or flags):
+        raise TypeError("settings takes the place of configs and flags")
     settings = settings or read_settings(configs, flags)
     with plugged_in(settings.plugin), out_of_memory(MEMORY_ADVICE), ExitStack() as stack:
         # Set up. Everything is checked before anything in the folder changes.
@@ -50,15 +52,15 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
 
         torch.manual_seed(settings.seed)
         model = run.starting_model(experiment).to(device)
-        scaffold = Scaffold(model, settings)
-        loss = Loss(model, settings, world, dtype)
+        scaffold = Scaffold(model, settings)  # hooks into the first layer, if settings.scaffold asks for it
+        compute_loss = Loss(model, settings, world, dtype)
         optimizer = Optimizer(model, settings, dtype)
         validation = Validation(model, experiment, world, dtype)
         run.begin(experiment, optimizer)
 
         loader = experiment.loader()
         stream = batches(loader, run.step, world.share(settings.step_sequences), settings.batch_size, device)
-        progress = stack.enter_context(Progress(run, model, loss))
+        progress = stack.enter_context(Progress(run, model, compute_loss))
         with deferred_signals() as signals, progress.bar:
             for passes in stream:
                 # One update. Its sequences are shared among the processes, and each takes its share in passes.
@@ -67,17 +69,18 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
                 scaffold.fade(run.step)
                 step_loss = torch.zeros((), device=device)
                 for batch in passes:
-                    with loss.syncing_gradients(batch is passes[-1]):
-                        batch_loss = loss(batch) / loader.targets_per_step
+                    with compute_loss.syncing_gradients(batch is passes[-1]):
+                        batch_loss = compute_loss(batch) / loader.targets_per_step
                         optimizer.backward(batch_loss * world.size)  # DDP averages, and the shares must add up
                     step_loss += batch_loss.detach()
                 learning_rate_share = schedule(run.step, settings)
-                optimizer.step(step_loss, learning_rate_share)
+                optimizer.watch(step_loss)  # for a NaN
+                optimizer.step(learning_rate_share)
                 run.step += 1
                 progress.bar.update()
 
-                should_stop = world.any(signals.received) or run.step == run.last_step
                 is_final = run.step == settings.max_iters
+                should_stop = world.any(signals.received) or is_final or run.step == settings.stop_at
                 should_log = is_final or run.step % settings.log_interval == 0
                 should_validate = is_final or run.step % settings.eval_interval == 0
                 should_save = should_stop or run.step % settings.checkpoint_interval == 0

@@ -59,7 +59,8 @@ def find(run: str | Path | None) -> str:
 def is_pretrained(run: str | Path) -> bool:
     if str(run).startswith("hf:"):
         return True
-    return not Path(run, "ckpt.pt").exists() and any(Path(run).glob("*.safetensors"))
+    has_their_weights = any(Path(run).glob("*.safetensors")) or any(Path(run).glob("pytorch_model*.bin"))
+    return has_their_weights and not Path(run, "ckpt.pt").exists()
 
 
 def load(run: str | Path) -> Checkpoint:

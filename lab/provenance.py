@@ -38,6 +38,8 @@ def model_origin(spec: str, plugins: Iterable[str] = ()) -> Origin:
     encodings = [posenc.ENCODINGS[name] for name in posenc.part_names(spec)]
     classes = dict.fromkeys(base for cls in encodings for base in cls.__mro__ if issubclass(base, posenc.Encoding))
     in_use = frozenset(cls.__name__ for cls in classes)
+    if any(cls.__module__ != posenc.__name__ for cls in classes):  # a user's encoding may hold any built-in one
+        in_use |= {cls.__name__ for cls in posenc.ENCODINGS.values() if cls.__module__ == posenc.__name__}
     origin = files_origin(["model.py"])
     origin["the encoding's code"] = digest([class_hash(cls, in_use) for cls in classes])
     for plugin in map(Path, plugins):

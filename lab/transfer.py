@@ -1,5 +1,6 @@
 """Continued training: what a new run takes over from a trained model."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -31,7 +32,8 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
     else:
         old = Settings.from_stored(source["settings"])
         inherited |= {key: getattr(old, key) for key in (*TEXT, "batch_size", "gradient_accumulation_steps")}
-        if "data" in settings.explicit and settings.data != old.data:  # these describe the old text alone
+        is_other_text = "data" in settings.explicit and os.path.realpath(settings.data) != os.path.realpath(old.data)
+        if is_other_text:  # these describe the old text alone
             inherited |= {key: getattr(Settings, key) for key in ("val_data", "separator", "join")}
         else:  # a new split could validate on what the source was trained on
             settings = replace(settings, rules=min(settings.rules, old.rules))
@@ -74,14 +76,12 @@ def source_weights(source: Checkpoint | None) -> str:
 
 
 def forerunners(old_names: list[str], names: list[str]) -> list[int | None]:
-    """For each part of the new encoding, the number of the old part that it goes on from: the next of its name."""
-    free = list(range(len(old_names)))
+    """For each new part, the number of the old part that it goes on from: the next of its name, or else the last."""
     found = []
-    for name in names:
-        match = next((i for i in free if old_names[i] == name), None)
-        if match is not None:
-            free.remove(match)
-        found.append(match)
+    for i, name in enumerate(names):
+        namesakes = [number for number, old_name in enumerate(old_names) if old_name == name]
+        earlier = names[:i].count(name)
+        found.append(namesakes[min(earlier, len(namesakes) - 1)] if namesakes else None)
     return found
 
 
@@ -156,12 +156,12 @@ def take_weights(model: GPT, source: Checkpoint) -> str:
 
     if before.name != after.name:
         notes.append(f"replaced the encoding {before.name} by {after.name}")
-    matches = forerunners([part.name for part in before.parts], [part.name for part in after.parts])
-    for i, part in enumerate(before.parts):
+    matches = forerunners([part.name for part in before.simple_parts], [part.name for part in after.simple_parts])
+    for i, part in enumerate(before.simple_parts):
         if i not in matches:
             notes += [f"dropped {part.name}.{name}" for name, _ in part.named_parameters()]
-    for part, match in zip(after.parts, matches):
-        old_weights = {} if match is None else dict(before.parts[match].named_parameters())
+    for part, match in zip(after.simple_parts, matches):
+        old_weights = {} if match is None else dict(before.simple_parts[match].named_parameters())
         notes += take_part(part, old_weights)
     return "; ".join(notes)
 

@@ -46,7 +46,7 @@ def test_a_combination_equals_its_simple_form(spec, config):
 def test_options_stay_with_their_part_and_plus_binds_tighter_than_slash():
     encoding = randomised("rope:base=1e+6+alibi:window=7/rope:base=50").posenc
     first, second = encoding.in_layer(0), encoding.in_layer(1)
-    assert (first.name, first.parts[0].base, first.attention_window) == ("rope+alibi", 1e6, 7)
+    assert (first.name, first.simple_parts[0].base, first.attention_window) == ("rope+alibi", 1e6, 7)
     assert (second.name, second.base, second.attention_window) == ("rope", 50, 0)
     q, pos = torch.ones(1, 4, 3, 8), torch.arange(3)
     assert_close(encoding.rotate(q, q, pos[None], 3), second.rotate(q, q, pos[None], 3))
@@ -64,7 +64,7 @@ def test_a_sum_with_ssmax_against_a_float64_loop(window, causal):
     qc, kc = (torch.view_as_complex(x[0].double().unflatten(-1, (4, 2))) * turns for x in (q, k))
     expected = torch.zeros(4, 9, 8, dtype=torch.float64)
     for head in range(4):
-        s = encoding.parts[2].log_s[1, head].double().exp()
+        s = encoding.simple_parts[2].log_s[1, head].double().exp()
         for i in range(9):
             keys = [j for j in range(9) if (j <= i or not causal) and (not window or abs(i - j) < window)]
             dots = (qc[head, i] * kc[head, keys].conj()).real.sum(-1) / math.sqrt(8)
@@ -82,7 +82,7 @@ def test_each_part_keeps_its_own_state_beside_a_part_that_replaces_the_score():
     def chunk(part):
         return posenc.Chunk(q, k, pos[None, None, :, None], pos[None, None, None], part.state(x, 1))
 
-    first, cope, last = encoding.parts
+    first, cope, last = encoding.simple_parts
     expected = cope.score(chunk(cope), 1) + first.bias(chunk(first), 1) + last.bias(chunk(last), 1)
     assert_close(encoding.score(chunk(encoding), 1), expected)
 
@@ -123,7 +123,7 @@ def test_logn_counts_keys_and_not_position_ids():
 def test_each_part_learns_at_its_own_rate():
     model = randomised("t5+kerple")
     rates = {id(p): group["lr"] for group in optimizers_for(model, Settings())[1].param_groups for p in group["params"]}
-    t5, kerple = model.posenc.parts
+    t5, kerple = model.posenc.simple_parts
     assert (rates[id(t5.table)], rates[id(kerple.log_r1)]) == pytest.approx((0.1, 0.03))
 
 

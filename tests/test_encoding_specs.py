@@ -41,6 +41,8 @@ def make(spec):
         ("rope/sinusoidal", "belongs in the first entry"),
         ("rope/alibi+learned", "belongs in the first entry"),
         ("rope/none/alibi", "more entries than the 2 layers"),
+        ("rope:rerope=3+shaw", "turn q and k last"),
+        ("txl+rope:selfextend=4:group=2", "turn q and k last"),
         ("pope+shaw", "widens q and k"),
         ("rope+", "lacks an encoding"),
         ("rope//alibi", "lacks an encoding"),

@@ -64,7 +64,7 @@ def test_shift():
 @pytest.mark.parametrize("spec", ["rope+shift", "shift+rope"])
 def test_shift_acts_before_the_other_parts(spec):
     encoding, one_hot = make(spec), torch.eye(T).expand(1, H, T, T)
-    [shift] = [part for part in encoding.parts if part.name == "shift"]
+    [shift] = [part for part in encoding.simple_parts if part.name == "shift"]
     expected = attention(make("rope"), k=shift.mix_keys(K, LAYER))
     assert_close(encoding.attend(Q, K, one_hot, layer=LAYER), expected)
 

@@ -11,6 +11,7 @@ from models import randomised, tokens
 from scripts import ROOT
 from test_settings import parse
 
+import posenc
 from lab.cli import Parser
 from lab.configs import read_config
 from lab.settings import Settings
@@ -57,6 +58,24 @@ def test_studies_keep_their_arms_and_folders(command, last_run, tmp_path, monkey
     flags = parser.read(command.split())
     run = read_study(flags.pop("configs"), flags).runs[-1]
     assert [run.arm, run.folder.as_posix()] == last_run
+
+
+def test_an_encoding_written_against_the_release_trains_in_any_precision(monkeypatch):
+    class Mine(posenc.Encoding):
+        name = "mine"
+        file: str = ""
+
+        def setup(self):
+            self.parts = torch.nn.Parameter(torch.eye(self.shape.head_dim))
+
+        def rotate(self, q, k, pos, layer):
+            return q @ self.parts, k @ self.parts
+
+    monkeypatch.setitem(posenc.ENCODINGS, "mine", Mine)
+    model, idx = randomised("mine:file=tables/a+b.pt"), tokens(1, 9)
+    exact = model(idx)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.posenc.file == "tables/a+b.pt" and (model(idx) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_program_that_sets_the_old_kernel_switches_gets_the_same_logits():

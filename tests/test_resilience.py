@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import shutil
 import signal
 import time
 
@@ -121,7 +122,7 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(tmp_path, text, n
     try:
         for home in homes:
             home.mkdir()
-            arguments = flags(out_dir="run", data=text, **settings)
+            arguments = flags(out_dir="run", data=shutil.copytree(text, home / home.name).name, **settings)
             agents.append(
                 start("train", *arguments, launcher=launcher, cwd=home, env={"NANOPOS_CACHE": str(home / "c")})
             )

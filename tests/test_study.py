@@ -142,6 +142,7 @@ def test_the_whole_grid_is_checked_first(tmp_path, text, flag, words):
     [
         ({"a": {"dtype": "float32"}, "b": {"dtype": "bfloat16"}}, {}, "one dtype for all"),
         ({"a": {"n_embd": 16}, "b": {}}, {"n_embd": 32}, "--n_embd would make them the same"),
+        ({"a": {"plugin": "v1.py"}, "b": {"plugin": "v2.py"}}, {}, "one plugin for all"),
         ({"a": {"stop_at": 3}}, {}, "neither stop_at"),
         ({"a": {"overwrite": True}}, {}, "nor overwrite"),
         ({"a": {"out_dir": "x"}}, {}, "no out_dir"),
@@ -154,7 +155,7 @@ def test_arms_that_would_share_a_run_or_pass_a_guard_are_refused(arms, more, wor
 
 @SEEDED
 @given(
-    st.sampled_from(sorted(FIELDS.keys() - {*LABELS, "out_dir"})).flatmap(
+    st.sampled_from(sorted(FIELDS.keys() - {*LABELS, "out_dir", "plugin"})).flatmap(
         lambda key: st.tuples(st.just(key), values(key), values(key))
     )
 )

@@ -128,7 +128,8 @@ def test_one_bad_gradient_under_a_finite_loss(dtype):
     optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=2, enabled=dtype == torch.float16)
     loss = model(tokens(2, 16)).square().mean()
     optimizer.backward(loss)
-    optimizer.step(loss, 1.0)
+    optimizer.watch(loss)
+    optimizer.step(1.0)
     assert loss.isfinite() and optimizer.is_finite() == (dtype == torch.float16)
     if dtype == torch.float16:  # an overflow: every optimizer skips the step, and the scale falls
         assert all(map(torch.equal, before, model.parameters())) and optimizer.scaler.get_scale() == 1

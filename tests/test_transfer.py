@@ -34,6 +34,7 @@ def continued(text, posenc, /, **given):
         ("sinusoidal:layout=half", {"posenc": "sinusoidal"}, "kept all"),
         ("rope:window=4/ssmax", {"block_size": 64}, "kept ssmax.log_s"),
         ("rope:base=500", {"posenc": "t5+rope"}, "started t5.table afresh"),
+        ("rope:layout=half:base=50", {"posenc": "rope:window=16/rope"}, "kept all"),
         ("t5+kerple", {"posenc": "kerple+none+t5"}, "kept t5.table"),
         ("t5", {"block_size": 256}, "kept t5.table"),
         ("learned", {"block_size": 64}, "kept 16 rows of learned.table, with 48 new"),
@@ -57,6 +58,10 @@ def test_dropping_the_encoding_keeps_the_trunk(text):
 def test_what_the_weights_cannot_follow_is_refused(text, given):
     with pytest.raises(UserError, match="init_from"):
         continued(text, "sinusoidal", **given)
+
+
+def test_another_split_of_the_sources_text_is_a_warning(tmp_path, text, trained):
+    assert "init_from was trained on 1 validation" in train(tmp_path, text, init_from=trained, val_data=text / "0.txt")
 
 
 def test_random_positions_reach_the_model(tmp_path, text, trained):

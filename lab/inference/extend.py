@@ -71,7 +71,7 @@ class Extension:
         if config != model.config or spec != model.posenc.spec:
             extended = with_config(model, replace(config, posenc=spec))
             if self.rescales:
-                is_scaled = any(map(acts_differently, model.posenc.parts, extended.posenc.parts))
+                is_scaled = any(map(acts_differently, model.posenc.simple_parts, extended.posenc.simple_parts))
                 posenc.require(is_scaled, f"{model.posenc.name} takes {self.name} scaling, but it changes nothing")
             model = extended
         limit = model.posenc.max_length
@@ -103,7 +103,7 @@ class Extension:
     def change_spec(self, encoding: posenc.Encoding, length: int) -> str:
         """For the methods that are options of an encoding. They act on each part that takes them, and one must."""
         specs, refusals = [], []
-        for part in encoding.parts:
+        for part in encoding.simple_parts:
             try:
                 specs.append(posenc.join_spec(part.name, self.change_options(part, length)))
             except posenc.EncodingError as refusal:

@@ -35,7 +35,11 @@ def held_out_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Ev
         data=options.data or trained.data,
         text_key=options.text_key or trained.text_key,
         text_encoding=options.text_encoding or trained.text_encoding,
+        separator=options.separator or trained.separator,
+        join=options.join or trained.join,
     )
+    if (options.separator or options.join) and not options.data:
+        raise UserError("--separator and --join apply to --data. A run's own text is read as it was in training.")
     if is_pretrained and asked.data == trained.data:  # the default text, with the targets of a trained model
         return HeldOut(asked.corpus(tokenizer).val.documents())
     if is_pretrained:

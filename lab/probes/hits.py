@@ -29,18 +29,18 @@ COUNTED = 20_000_000  # tokens at most
 
 def hits(probe: ProbeInput) -> Iterator[Row]:
     L = probe.block_size
-    contexts = [x for x in (L * 2**k for k in range(1, 20)) if x <= max(probe.lengths)]
+    contexts = [L * 2**k for k in range(1, (max(probe.lengths) // L).bit_length())]  # 2 L, 4 L and so on
     if not probe.model.config.causal or not contexts:
         needed = "a context of twice the training length" if probe.model.config.causal else "a causal model"
         yield Row("hits", "plain", 0, note=f"hits needs {needed}")
         return
-    targets = min(TARGETS, max(1, probe.reach // 5))
-    spans = probe.spans(probe.samples, probe.reach, apart=targets)
+    n_targets = min(TARGETS, max(1, probe.reach // 5))
+    spans = probe.spans(probe.samples, probe.reach, apart=n_targets)
     examples = list(zip(*spans.examples(probe.model)))
-    distances = hit_distances(probe, np.stack(spans.tokens), targets)  # (spans, targets); 0 where there is no hit
+    distances = hit_distances(probe, np.stack(spans.tokens), n_targets)  # (spans, targets); 0 where there is no hit
     same_hits = hashlib.sha256(spans.hash.encode() + distances.astype("<u4").tobytes()).hexdigest()[:12]
     is_near = (distances > 0) & (distances <= L)
-    cropped = crop_losses(probe, examples, distances > L)
+    cropped = crop_losses(probe, examples, distances >= tail_contexts(n_targets, L))
 
     for extension in probe.extensions:
         for x in contexts:
@@ -49,9 +49,11 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
             except EncodingError as error:
                 yield Row("hits", str(extension), x, note=str(error))
                 continue
-            losses = cropped if extension.name == "crop" else np.stack(tail_losses(probe, model, examples, targets, x))
+            losses = cropped
+            if extension.name != "crop":
+                losses = np.stack(tail_losses(probe, model, examples, n_targets, x))
             gains = cropped - losses
-            in_bin = (distances > x // 2) & (distances < tail_contexts(targets, x))
+            in_bin = (distances > x // 2) & (distances < tail_contexts(n_targets, x))
             for name, is_counted in (("hits", in_bin), ("hits_near", is_near), ("hits_other", distances == 0)):
                 row = spans.row(name, extension, x, [span[counted] for span, counted in zip(gains, is_counted)])
                 note = row.note or room_note(extension, x, L)
@@ -60,17 +62,18 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
                 yield replace(row, note=note, targets=same_hits)
 
 
-def crop_losses(probe: ProbeInput, examples: list[Window], is_far: NDArray[np.bool_]) -> Floats:
-    """(spans, targets), cropped as in the probe `length`. A far hit has a window of its own, of exactly L tokens."""
+def crop_losses(probe: ProbeInput, examples: list[Window], needs_own_window: NDArray[np.bool_]) -> Floats:
+    """(spans, targets). Targets share windows, as in `length`, but no hit may owe its gain to a shortfall of those."""
     L = probe.block_size
-    targets = is_far.shape[1]
-    losses = np.stack(tail_losses(probe, probe.model, examples, targets, L))
-    own_windows = []
-    for span, target in np.argwhere(is_far):
-        inputs, all_targets = examples[span]
-        end = len(inputs) - targets + target + 1
-        own_windows += tail_windows((inputs[:end], all_targets[:end]), 1, L)
-    losses[is_far] = [loss for [loss] in probe.score(own_windows)]
+    n_targets = needs_own_window.shape[1]
+    losses = np.stack(tail_losses(probe, probe.model, examples, n_targets, L))
+    own_windows = []  # each of exactly the last L tokens
+    for span, target in np.argwhere(needs_own_window):
+        inputs, targets = examples[span]
+        end = len(inputs) - n_targets + target + 1
+        own_windows += tail_windows((inputs[:end], targets[:end]), 1, L)
+    if own_windows:
+        losses[needs_own_window] = np.concatenate(probe.score(own_windows))
     return losses
 
 
@@ -79,10 +82,10 @@ def pair_ids(tokens: Tokens) -> Ids:
     return tokens[..., :-1].astype(np.int64) << 32 | tokens[..., 1:].astype(np.int64)
 
 
-def hit_distances(probe: ProbeInput, spans: Tokens, targets: int) -> Ids:
+def hit_distances(probe: ProbeInput, spans: Tokens, n_targets: int) -> Ids:
     pairs = pair_ids(spans)
-    first_target = pairs.shape[1] - targets
-    distances = np.zeros((len(spans), targets), np.int64)
+    first_target = pairs.shape[1] - n_targets
+    distances = np.zeros((len(spans), n_targets), np.int64)
     for span, target in np.argwhere(is_rare(probe, pairs[:, first_target:])):
         slot = first_target + target
         earlier = np.flatnonzero(pairs[span, :slot] == pairs[span, slot])

@@ -31,6 +31,8 @@ class EvalOptions(ProbeOptions):
     data: str = option("", "probe other text, all of which counts as held out")
     text_key: str = option("", "as in train.py")
     text_encoding: str = option("", "as in train.py")
+    separator: str = option("", "as in train.py")
+    join: bool = option(False, "as in train.py")
     half: bool = option(False, "probe half of the text, and give the loss on the other half as `tuning`", switch=True)
     batch_size: int = option(0, "windows of the training length in one pass (default: 4,096 tokens)", low=1)
     device: str = option("auto", "cpu, cuda or mps")

@@ -86,6 +86,8 @@ def idle_options(probe: ProbeInput, options: EvalOptions) -> Iterator[str]:
         yield f"--extend does nothing here: only {', '.join(EXTENDED)} take it."
     elif options.extend:
         for extension in probe.extensions:
+            if extension.name == "crop" and extension.option:
+                yield f"the stride of {extension} does nothing here: it is for sampling."
             if reason := extension.why_idle(probe.model, max(probe.lengths)):
                 yield reason
 

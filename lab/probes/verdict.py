@@ -66,5 +66,5 @@ def verdict_rows(rows: Sequence[Row], block_size: int) -> Iterator[Row]:
 
     for variant in dict.fromkeys(row.variant for row in rows if row.probe in ("hits", "recall") and row.x):
         verdict = judge(block_size, values("length", variant), values("hits", variant), values("recall", variant))
-        if verdict.words and variant != "crop":
+        if verdict.words and not variant.startswith("crop"):
             yield Row("verdict", variant, 0, verdict.uses_to, unit="tokens", note=verdict.words)

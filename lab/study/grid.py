@@ -21,7 +21,7 @@ from lab.settings import EXPERIMENT, FIELDS, Settings, folder_name
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
-LABELS = ("plugin", "summary", "wandb", "wandb_project", "wandb_run_name", "wandb_group")  # which change no number
+LABELS = ("summary", "wandb", "wandb_project", "wandb_run_name", "wandb_group")  # which change no number
 MAX_RUNS = 5000
 Grid = dict[str, list[Any]]  # the values of each setting
 

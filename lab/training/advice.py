@@ -1,17 +1,22 @@
 """Notices about settings that do nothing, or that are probably not what the user means."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import posenc
+from data.errors import UserError
 from data.loader import validation_run_length
+from data.overlap import trained_on
 from data.prepare import RULES
-from lab.settings import Settings
+from data.sources import NAMED
+from lab.settings import TEXT, Settings
 from lab.training.experiment import Experiment
 
 
 def advice(experiment: Experiment) -> Iterator[str]:
     settings, corpus = experiment.settings, experiment.corpus
     yield from corpus.notes
+    yield from source_leak(experiment)
     run_length = validation_run_length(settings.eval_tokens)
     if settings.rules == RULES and len(corpus.val) > settings.eval_tokens and settings.block_size > run_length:
         yield f"validation reads stretches of {run_length:,} tokens, fewer than block_size. Raise eval_tokens."
@@ -27,9 +32,21 @@ def advice(experiment: Experiment) -> Iterator[str]:
         )
 
 
+def source_leak(experiment: Experiment) -> Iterator[str]:
+    """Another split of a text that init_from has read may hold out what that was trained on."""
+    old, settings, corpus = experiment.source_settings, experiment.settings, experiment.corpus
+    if old is None or all(getattr(old, key) == getattr(settings, key) for key in (*TEXT, "rules")):
+        return
+    if old.data == "recall" or "://" in NAMED.get(old.data, old.data):  # not worth a download
+        return
+    with suppress(UserError):  # its text is gone
+        if leaked := sum(trained_on(corpus.val.documents(), old.corpus(corpus.tokenizer).train)):
+            yield f"warning: init_from was trained on {leaked:,} validation document(s), so their loss is too low."
+
+
 def idle_settings(experiment: Experiment) -> dict[str, str]:
     settings, tokenizer = experiment.settings, experiment.corpus.tokenizer
-    parts = posenc.build(settings.posenc, experiment.config.shape).parts
+    parts = posenc.build(settings.posenc, experiment.config.shape).simple_parts
     idle = {}
     if tokenizer.name != settings.tokenizer:
         idle["tokenizer"] = f"this text comes with the {tokenizer.name} tokenizer"

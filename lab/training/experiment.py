@@ -25,6 +25,7 @@ class Experiment:
     corpus: Corpus
     config: GPTConfig
     skipped_batches: int = 0  # those that init_from has seen
+    source_settings: Settings | None = None  # of init_from, if nanopos trained it
 
     @property
     def mask_id(self) -> int | None:
@@ -74,7 +75,10 @@ def plan(
         if len(split) < needed:
             advice = "Give more text, or lower block_size."
             raise UserError(f"{settings.data} has {len(split)} {name} tokens, and {needed} are needed. {advice}")
-    return Experiment(settings, corpus, config, updates_behind(source) if source else 0)
+    if not source:
+        return Experiment(settings, corpus, config)
+    source_settings = Settings.from_stored(source["settings"]) if source.get("settings") else None
+    return Experiment(settings, corpus, config, updates_behind(source), source_settings)
 
 
 def model_config(settings: Settings, source: Checkpoint | None) -> GPTConfig:

@@ -27,13 +27,13 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 def clear(folder: Path) -> None:
     """Remove a run's own files, and nothing else that the user keeps there."""
     shutil.rmtree(folder / "eval", ignore_errors=True)
-    for name in ("ckpt.pt", "metrics.jsonl", "failure.txt", "config.json"):
+    for name in ("ckpt.pt", "metrics.jsonl", "summary.jsonl", "failure.txt", "config.json"):
         (folder / name).unlink(missing_ok=True)
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl. A crash can tear the last one."""
-    path = folder / "metrics.jsonl"
+def read_metrics(folder: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
+    """The whole lines. A crash can tear the last one."""
+    path = folder / name
     if not path.exists():
         return []
     records = []

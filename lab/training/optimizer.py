@@ -100,7 +100,7 @@ def optimizers_for(model: GPT, settings: Settings) -> list[torch.optim.Optimizer
     ]
     others = [
         (list(model.embed.parameters()), settings.embedding_lr_scale),
-        *((list(part.parameters()), settings.embedding_lr_scale * part.lr_scale) for part in model.posenc.parts),
+        *((list(part.parameters()), settings.embedding_lr_scale * part.lr_scale) for part in model.posenc.simple_parts),
         (head_and_vectors, settings.head_lr_scale),
     ]
     return make_optimizers(settings, matrices, others)
@@ -120,12 +120,14 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def step(self, loss: Tensor, learning_rate_share: float) -> None:
+    def watch(self, loss: Tensor) -> None:
+        self.all_finite &= loss.isfinite()
+
+    def step(self, learning_rate_share: float) -> None:
         """Clip the gradients, update the weights at that share of the peak learning rates, and drop the gradients."""
         for part in self.parts:
             self.scaler.unscale_(part)
         norm = nn.utils.clip_grad_norm_(self.parameters, self.grad_clip, foreach=self.device.type != "mps")
-        self.all_finite &= loss.isfinite()
         if self.scaler.is_enabled():  # it meets infinite gradients by design, and then all parts skip the step
             overflowed = not norm.isfinite()
         else:

@@ -38,15 +38,17 @@ class Run:
         self.folder = Path(settings.out_dir)
         self.step = 0  # updates done
         self.seconds = 0.0  # spent in them
-        self.last_step = min(settings.stop_at or settings.max_iters, settings.max_iters)
 
     def __enter__(self) -> Self:
-        if not self.world.all_equal(replace(self.settings, data="", val_data="", device="", out_dir="")):
+        node_settings = {key: getattr(self.settings, key) for key in ("data", "val_data", "device", "out_dir")}
+        blanks: dict[str, Any] = dict.fromkeys(node_settings, "")
+        if not self.world.all_equal(replace(self.settings, **blanks)):
             raise UserError("the nodes were given different settings. Give each the same config files and flags.")
         with ExitStack() as stack:
             self.world.from_main(lambda: stack.enter_context(locked(self.folder)))
-            self.settings, self.saved, self.source = self.world.from_main(lambda: find_checkpoint(self.settings))
+            settled, self.saved, self.source = self.world.from_main(lambda: find_checkpoint(self.settings))
             self.lock = stack.pop_all()
+        self.settings = replace(settled, **node_settings)
         if self.saved:
             self.step = self.saved["iter"]
             self.seconds = self.saved["train_seconds"]
@@ -64,16 +66,18 @@ class Run:
             self.world.notice(f"Next: {command('eval', self.folder, *self.settings.plugin_flags)}")
             if self.world.is_main and requested_id():  # a sweep waits for this point's metrics
                 self.start_tracker(requested_id()).finish()
-        elif self.step >= self.last_step:
+            return True
+        if 0 < self.settings.stop_at <= self.step:
             self.world.notice(f"{self.folder} is paused after {self.step} updates. To go on, raise or drop --stop_at.")
-        return self.step >= self.last_step
+            return True
+        return False
 
     def start_tracker(self, run_id: str, **facts: int) -> Tracker:
         """Under an id that wandb has chosen, as in a sweep, it first logs what the folder already holds."""
         tracker = Tracker()
         tracker.start(self.settings, self.folder, run_id, self.settings.stored() | facts)
         if self.stored_wandb_id != run_id:
-            for line in read_metrics(self.folder):
+            for line in (*read_metrics(self.folder), *read_metrics(self.folder, "summary.jsonl")):
                 tracker.log(line)
         return tracker
 

@@ -1,9 +1,12 @@
 """The few seconds of probes that end a training run."""
 
+import json
 import textwrap
+from pathlib import Path
 
 from data.errors import UserError
 from lab.cli import command
+from lab.files import write_text
 from lab.inference.generate import short_sample
 from lab.probes.inputs import ProbeInput, choose_lengths, supported
 from lab.probes.length import length
@@ -63,7 +66,9 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
         [shuffled] = order(probe, ["shuffle"], most_intact=1)
         lines.append(f"Shuffling all but the nearest word adds {cell(shuffled)}  {shuffled.note}".rstrip())
         record["summary/shuffle_cost"] = shuffled.value
-    tracker.log({"iter": settings.max_iters} | {key: value for key, value in record.items() if value is not None})
+    line = {"iter": settings.max_iters} | {key: value for key, value in record.items() if value is not None}
+    write_text(Path(settings.out_dir, "summary.jsonl"), json.dumps(line) + "\n")
+    tracker.log(line)
 
     if documents and not experiment.corpus.own_split:
         start = experiment.corpus.tokenizer.decode(documents[0][:80].tolist())[:70]
