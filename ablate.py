@@ -58,7 +58,8 @@ def ablate(*configs: str | Path, **flags: Any) -> Path:
         else:
             with locked(study.folder):
                 print(write_report(study, collect(study, plan)))
-            notice(f"\nThe report is {study.folder / 'report.html'}, with report.md and results.csv beside it.")
+            beside = "report.md, results.csv, figures/ (PNG and PDF) and tables/ (LaTeX)"
+            notice(f"\nThe report is {study.folder / 'report.html'}. Beside it are {beside}.")
 
     if options.stale != "keep" and not options.shard:
         plan.refuse_stale()

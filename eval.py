@@ -3,91 +3,171 @@
 python eval.py out/rope
 python eval.py out/rope --probes=length --lengths=128,512,4096 --extend=plain,yarn
 python eval.py out/rope --text "dog bites man" "man bites dog"
+python eval.py out/rope out/alibi
 python eval.py config/studies/pretrained.py
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from data.errors import notice
+import torch
+
+from data.errors import UserError, notice
 from lab import checkpoint
-from lab.cli import Parser, short_errors
+from lab.cli import Parser, short_errors, table
 from lab.device import out_of_memory, using_device
-from lab.files import locked
+from lab.files import locked, write_json, write_text
+from lab.inference.extend import Extension
 from lab.inference.scoring import refuse_broken_weights
-from lab.options import checked
+from lab.options import as_list, checked
 from lab.plugins import plugged_in
+from lab.probes import compare
+from lab.probes.attention import draw_attention
 from lab.probes.held_out import held_out_text
+from lab.probes.latex import to_latex
 from lab.probes.options import EvalOptions, read_calls
 from lab.probes.plots import draw_probes
+from lab.probes.rows import Row
 from lab.probes.run import idle_options, probe_input, run_probes, tuning_loss
-from lab.probes.store import add_results, read_results, results_folder, to_json
-from lab.probes.tables import tables
+from lab.probes.store import (
+    FORMAT_VERSION,
+    add_results,
+    read_results,
+    results_folder,
+    to_csv,
+    to_json,
+    write_token_losses,
+)
+from lab.probes.tables import tables, token_lines
+from lab.probes.together import LoadedRun, share_text, shared_options
 from lab.probes.verdict import verdict_rows
 from lab.provenance import model_origin, probing_origin, weights_hash
+from lab.settings import folder_name
 from lab.training.scaffold import mention_scaffold
 
 MEMORY_ADVICE = "Lower --lengths or --batch_size."
 
 
 def evaluate(
-    run: str | Path | None = None, *, options: EvalOptions | None = None, **flags: Any
+    run: str | Path | Sequence[str | Path] | None = None, *, options: EvalOptions | None = None, **flags: Any
 ) -> list[dict[str, Any]]:
     """evaluate(run, probes=["length"]) is `python eval.py RUN --probes=length`. Returns this call's rows.
 
-    A study passes `options`, already checked, in place of flags.
+    A list of runs is compared with its first. A study passes `options`, already checked, in place of flags.
     """
-    if str(run).endswith(".py"):
-        return [row for call in read_calls(str(run)) for row in evaluate(**call | flags)]
+    names = as_list(run) or [None]
+    if any(str(name).endswith(".py") for name in names):
+        if len(names) > 1:
+            raise UserError("a config file lists calls of its own. Give it alone, or give only runs.")
+        return [row for call in read_calls(str(names[0])) for row in evaluate(**call | flags)]
     if options and flags:
         raise TypeError("options takes the place of flags")
     options = options or EvalOptions(**checked(EvalOptions, flags))
-    run = checkpoint.find(run)
     with plugged_in(options.plugin), out_of_memory(MEMORY_ADVICE), using_device(options.device) as device:
-        saved = checkpoint.load(run)
-        model, tokenizer = checkpoint.unpack(saved)
-        checkpoint.warn_of_changed_code(saved)
-        mention_scaffold(saved)
-        identity = {
-            "weights": weights_hash(model.parameters()),
-            "iter": saved["iter"],
-            "posenc": model.posenc.spec,
-            "origin": model_origin(model.posenc.spec, options.plugin) | probing_origin(),
-        }
-        model.to(device)
-        refuse_broken_weights(model)
+        runs = [load_run(checkpoint.find(name), options) for name in names]
+        if len(runs) == 1:
+            return evaluate_one(runs[0], options, device)
+        return evaluate_several(runs, options, device)
 
-        text = held_out_text(run, saved, tokenizer, options)
-        probe, left_out = probe_input(model, tokenizer, text, options, checkpoint.is_pretrained(run))
-        for message in idle_options(probe, options):
-            notice(message)
 
-        folder = Path(options.out_dir or results_folder(run) / text.name)
-        with locked(folder):
-            read_results(folder / "eval.json")  # refuses a damaged file before the work, not after it
-            rows = []
-            for probe_rows in run_probes(probe, options, folder):
-                rows += probe_rows
-                add_results(folder, probe_rows, identity)  # at once, so that an interruption loses one probe at most
-            rows += [*left_out, *verdict_rows(rows, model.config.block_size)]
-            if options.half and text.documents:
-                rows += tuning_loss(model, tokenizer, text.documents)
-            all_rows = add_results(folder, rows, identity)
-            if not options.no_figures:
-                draw_probes(options.chosen_probes, rows, all_rows, model.config.block_size, folder)
+def load_run(name: str, options: EvalOptions) -> LoadedRun:
+    saved = checkpoint.load(name)
+    model, tokenizer = checkpoint.unpack(saved)
+    checkpoint.warn_of_changed_code(saved)
+    mention_scaffold(saved)
+    refuse_broken_weights(model)
+    identity = {
+        "weights": weights_hash(model.parameters()),
+        "iter": saved["iter"],
+        "posenc": model.posenc.spec,
+        "origin": model_origin(model.posenc.spec, options.plugin) | probing_origin(),
+    }
+    encoding = saved["settings"]["posenc"] if "settings" in saved else model.posenc.name
+    text = held_out_text(name, saved, tokenizer, options)
+    return LoadedRun(name, encoding, model, tokenizer, text, checkpoint.is_pretrained(name), identity)
 
-    print(json.dumps(to_json(rows, **identity), indent=1) if options.json else tables(rows))
-    notice(f"\n± is a 95% interval. Results and figures are in {folder}")
-    return [asdict(row) for row in rows]
+
+def measure(
+    run: LoadedRun, options: EvalOptions, device: torch.device, folder: Path, plain_only: bool = False
+) -> Iterator[list[Row]]:
+    """The rows of each probe, as it ends. `folder` gets what only the model itself can show."""
+    model = run.model.to(device)
+    probe, left_out = probe_input(model, run.tokenizer, run.text, options, run.is_pretrained)
+    for message in idle_options(probe, options):
+        notice(message)
+    if plain_only:
+        probe.extensions = [Extension()]
+
+    rows = []
+    for probe_rows in run_probes(probe, options, folder):
+        rows += probe_rows
+        yield probe_rows
+    yield [*left_out, *verdict_rows(rows, model.config.block_size)]
+    if options.half and run.text.documents:
+        yield list(tuning_loss(model, run.tokenizer, run.text.documents))
+    if options.text:
+        write_token_losses(folder, rows)
+    if options.text and not options.no_figures:
+        draw_attention(probe, options.text, folder)
+    model.cpu()  # to make room for the next
+
+
+def evaluate_one(run: LoadedRun, options: EvalOptions, device: torch.device) -> list[dict[str, Any]]:
+    folder = Path(options.out_dir or results_folder(run.name) / run.text.name)
+    with locked(folder):
+        read_results(folder / "eval.json")  # refuses a damaged file before the work, not after it
+        rows = []
+        for new_rows in measure(run, options, device, folder):
+            rows += new_rows
+            all_rows = add_results(folder, new_rows, run.identity)  # at once, so that an interruption loses little
+        if not options.no_figures:
+            draw_probes(options.chosen_probes, rows, all_rows, run.model.config.block_size, folder)
+
+    print(json.dumps(to_json(rows, **run.identity), indent=1) if options.json else tables(rows))
+    notice(f"\n± is a 95% confidence interval. Results and figures are in {folder}")
+    return [row.record() for row in rows]
+
+
+def evaluate_several(runs: list[LoadedRun], options: EvalOptions, device: torch.device) -> list[dict[str, Any]]:
+    """On the same targets. Each run's own eval.json stays as it is, since its targets may be others."""
+    share_text(runs)
+    options = shared_options(runs, options)
+    folder = Path(options.out_dir or compare.comparison_folder(runs))
+    with locked(folder):
+        rows_by_run = []
+        for run, name in zip(runs, compare.short_names(runs)):
+            notice(f"probing {run.name}")
+            batches = measure(run, options, device, folder / folder_name([name], {}), plain_only=not options.extend)
+            rows_by_run.append([row for batch in batches for row in batch])
+        columns = compare.compare(runs, rows_by_run)
+        records = compare.as_records(columns)
+        lines = compare.as_table(columns)
+        identities = [{"run": run.name} | run.identity for run in runs]
+        result = {"format_version": FORMAT_VERSION, "runs": identities, "rows": records}
+        write_json(folder / "comparison.json", result)
+        write_text(folder / "comparison.csv", to_csv(records))
+        write_text(folder / "comparison.tex", to_latex(lines, left=2))
+        if not options.no_figures:
+            compare.draw_comparison(columns, folder)
+
+    if options.json:
+        print(json.dumps(result, indent=1))
+    else:
+        print(table(lines, left=2))
+        for column, rows in zip(columns, rows_by_run):
+            if options.text:
+                print(f"\n{column.label}:", *token_lines(rows))
+    notice("\n".join(["", *dict.fromkeys(compare.remarks(columns))]))
+    notice(f"± is a 95% confidence interval. Results and figures are in {folder}")
+    return records
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
         parser = Parser("eval", __doc__, EvalOptions)
-        parser.add_run()
+        parser.add_run(several=True)
         evaluate(**parser.read(argv))
 
 

@@ -89,10 +89,10 @@ class Parser(argparse.ArgumentParser):
         self.usage = "%(prog)s [CONFIG ...] [--key=value ...]"
         self.add_argument("configs", nargs="*", metavar="CONFIG", help="config files or presets; later ones win")
 
-    def add_run(self) -> None:
-        self.usage = "%(prog)s [RUN] [--key=value ...]"
+    def add_run(self, several: bool = False) -> None:
+        self.usage = f"%(prog)s [{'RUN ...' if several else 'RUN'}] [--key=value ...]"
         help = "a run folder, a checkpoint or hf:owner/name (default: the latest run)"
-        self.add_argument("run", nargs="?", metavar="RUN", help=help)
+        self.add_argument("run", nargs="*" if several else "?", metavar="RUN", help=help)
 
     def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """What was given, by name. Dashes count as underscores, and a misspelt flag gets the nearest one."""

@@ -30,7 +30,8 @@ TRAINING_CODE = (
     *(f"lab/training/{name}.py" for name in ("batches", "experiment", "loss", "optimizer", "scaffold", "validation")),
 )
 PROBING_CODE = ("data/loader.py", "data/recall.py", "lab/inference/extend.py", "lab/inference/scoring.py")
-NO_NUMBERS = ("plots", "tables", "store", "inspect", "internals")  # of lab/probes; any other file there counts
+# Of lab/probes. Any other file there counts.
+NO_NUMBERS = ("plots", "styles", "tables", "latex", "headline", "store", "compare", "inspect", "internals", "attention")
 
 
 def model_origin(spec: str, plugins: Iterable[str] = ()) -> Origin:

@@ -16,7 +16,7 @@ from data.tokenizer import Tokenizer
 from lab.inference.extend import Extension
 from lab.inference.scoring import BATCH_TOKENS, Floats, Window, mask_id, score
 from lab.probes.options import SAMPLES
-from lab.probes.rows import Row
+from lab.probes.rows import Row, Totals
 from lab.probes.stats import bootstrap
 from model import GPT
 
@@ -60,14 +60,15 @@ class Spans:
             return Row(probe, str(variant), x, note="the result is not finite")
 
         used = counts > 0
-        value, low, high = bootstrap(sums[used], counts[used])
+        totals = Totals(sums[used], counts[used])
+        value, low, high = bootstrap(*totals)
         note = ""
         if low is None or high is None:
             note = "the text holds one window, which gives no interval"
         elif unit in ("share", "accuracy"):
             low = max(low, 0.0)
             high = min(high, 1.0)
-        return Row(probe, str(variant), x, value, low, high, int(used.sum()), unit, note, self.hash)
+        return Row(probe, str(variant), x, value, low, high, int(used.sum()), unit, note, self.hash, totals)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 from lab.probes import internals, plots
 from lab.probes.inputs import ProbeInput, longest
 from lab.probes.rows import Row
+from lab.probes.styles import numbered_style
 
 
 @torch.no_grad()
@@ -64,8 +65,9 @@ def head_curves(axes: Axes, values: Tensor, training_length: int | None = None) 
     curves = []
     for head, row in enumerate(values[:1] if all_agree else values):
         points = [plots.Point(distance, value) for distance, value in enumerate(row.tolist())]
-        curves.append(plots.Curve("every head" if all_agree else f"head {head}", head, points))
-    plots.draw(axes, curves, log_x=False, training_length=training_length, markers=False)
+        label = "every head" if all_agree else f"head {head}"
+        curves.append(plots.Curve(label, numbered_style(head), points))
+    plots.draw(axes, curves, log_x=False, training_length=training_length, dense=True)
 
 
 def heat_map(axes: Axes, values: Tensor, limit: float, **options: Any) -> AxesImage:
@@ -76,27 +78,28 @@ def table_picture(table: Tensor, is_added: bool, folder: Path) -> None:
     with plots.figure(folder / "inspect-table.png") as (figure, [[axes]]):
         limit = float(table.abs().quantile(0.995))
         figure.colorbar(heat_map(axes, table.T, limit, aspect="auto"))
-        title = "What is added to a token" if is_added else "A query of ones, turned"
+        title = "Position embeddings" if is_added else "An all-ones query after rotation"
         axes.set(title=title, xlabel="position", ylabel="channel")
 
 
 def similarity_picture(table: Tensor, folder: Path) -> None:
-    with plots.figure(folder / "inspect-similarity.png", legend=False) as (_, [[axes]]):
+    with plots.figure(folder / "inspect-similarity.png") as (_, [[axes]]):
         head_curves(axes, internals.similarity_by_offset(table)[None])
-        axes.set(title="Similarity of two positions", xlabel="offset", ylabel="mean cosine of the table's rows")
+        axes.lines[0].set_label("")  # a table has no heads
+        axes.set(title="Similarity of two positions", xlabel="offset", ylabel="mean cosine similarity")
 
 
 def score_picture(scores: Tensor, training_length: int, folder: Path) -> None:
     with plots.figure(folder / "inspect-score.png") as (_, [[axes]]):
         head_curves(axes, scores, training_length)
-        axes.set_title("First layer's score for equal queries and keys")
+        axes.set_title("Layer 1 logit for equal queries and keys")
         axes.set(xlabel="distance", ylabel="logit, relative to distance 0")
 
 
 def attention_picture(weights: Tensor, folder: Path) -> None:
-    layers = np.unique(np.linspace(0, len(weights) - 1, 4).round().astype(int))
+    layers = internals.shown_layers(len(weights))
     shape = (2, 2) if len(layers) == 4 else (len(layers), 1)
-    with plots.figure(folder / "inspect-attention.png", shape, size=(6, 4.8)) as (figure, grid):
+    with plots.figure(folder / "inspect-attention.png", shape, height=2.9) as (figure, grid):
         for axes, layer in zip(grid.flat, layers):
             head_curves(axes, weights[layer].clamp(min=1e-5))
             axes.set(title=f"layer {layer + 1}", yscale="log", xscale="symlog", xlim=(0, None))
@@ -105,12 +108,12 @@ def attention_picture(weights: Tensor, folder: Path) -> None:
                 axis.set_minor_formatter("")
         for axes in grid[-1]:
             axes.set_xlabel("distance")
-        figure.supylabel("mean weight", fontsize=11)
+        figure.supylabel("mean attention weight")
         figure.suptitle("Attention by distance")
 
 
 def terms_picture(terms: Tensor, causal: bool, folder: Path) -> None:
-    titles = [f"{query} to {key}" for query in ("content", "position") for key in ("content", "position")]
+    titles = [f"{query}\nto {key}" for query in ("content", "position") for key in ("content", "position")]
     terms = terms.flatten(0, 1)[:, :4]  # (terms, the first four heads, T, T)
     heads = terms.size(1)
     seen = torch.ones_like(terms[0, 0], dtype=torch.bool)
@@ -119,13 +122,12 @@ def terms_picture(terms: Tensor, causal: bool, folder: Path) -> None:
     terms = terms.masked_fill(~seen, torch.nan)
     terms = terms - terms.nanmean(-1, keepdim=True)  # the softmax ignores a constant in each row
     limit = float(terms[..., seen].abs().quantile(0.99))
-    with plots.figure(folder / "inspect-terms.png", (heads, 4), size=(9, 1 + 1.9 * heads)) as (figure, grid):
+    with plots.figure(folder / "inspect-terms.png", (heads, 4), height=1.3 + 0.62 * heads) as (figure, grid):
         for (head, term), axes in np.ndenumerate(grid):
             image = heat_map(axes, terms[term, head], limit)
         for axes, title in zip(grid[0], titles):
-            axes.set_title(title)
+            axes.set_title(title, fontsize=7)
         for head, axes in enumerate(grid[:, 0]):
-            axes.set_ylabel(f"head {head}: query")
-        figure.colorbar(image, ax=grid, label="logit minus its row's mean", shrink=0.6)
-        figure.suptitle("The first layer's score in four terms (query to key)")
-        figure.supxlabel("key", fontsize=11)
+            axes.set_ylabel(f"head {head}")
+        figure.colorbar(image, ax=grid, label="logit minus its row's mean", location="bottom", shrink=0.6)
+        figure.suptitle("Layer 1 logits in four terms (row: query, column: key)")

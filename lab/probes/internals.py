@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lab.inference.scoring import position_ids
 from model import GPT, Attention, Block
 from posenc import Chunk
 
@@ -47,19 +48,25 @@ def score_by_distance(model: GPT, length: int) -> Tensor:
 def attention_weights(model: GPT, tokens: Tensor) -> Tensor:
     """(layers, H, T, T) for one window (T,). Values that are an identity matrix make attention give its weights."""
     weights = []
-    identity = torch.eye(len(tokens)).expand(1, model.config.n_kv_head, -1, -1)
+    pos = position_ids(model, len(tokens))
+    identity = torch.eye(len(tokens), device=tokens.device).expand(1, model.config.n_kv_head, -1, -1)
 
     def record(attention: Attention, arguments: tuple[Tensor, ...]) -> None:
         x = arguments[0]
         q, k, _ = attention.heads(x)
-        weights.append(model.posenc.attend(q, k, identity, layer=attention.layer, x=x)[0])
+        weights.append(model.posenc.attend(q, k, identity, pos, attention.layer, x)[0])
 
     with ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, Attention):
                 hooks.enter_context(module.register_forward_pre_hook(record))
-        model.hidden(tokens[None])
+        model.hidden(tokens[None], pos)
     return torch.stack(weights)
+
+
+def shown_layers(n_layer: int) -> list[int]:
+    """At most four, spread evenly over the depth."""
+    return torch.linspace(0, n_layer - 1, 4).round().long().unique().tolist()
 
 
 def attention_by_distance(model: GPT, inputs: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class ProbeOptions:
 @dataclass(frozen=True)
 class EvalOptions(ProbeOptions):
     reach: int = option(0, "the context that each target has, which decides the targets (default: the longest)", low=1)
-    text: tuple[str, ...] = option((), "score these texts; alone, it runs no other probe", words=True)
+    text: tuple[str, ...] = option((), "show these texts' losses and attention; alone, it runs no probe", words=True)
     data: str = option("", "probe other text, all of which counts as held out")
     text_key: str = option("", "as in train.py")
     text_encoding: str = option("", "as in train.py")
@@ -38,7 +38,7 @@ class EvalOptions(ProbeOptions):
     device: str = option("auto", "cpu, cuda or mps")
     out_dir: str = option("", "the folder for the results (default: eval/ in the run folder)", path=True)
     json: bool = option(False, "print this call's rows as JSON instead of tables", switch=True)
-    no_figures: bool = option(False, "draw no curves", switch=True)
+    no_figures: bool = option(False, "draw no figures but those of inspect", switch=True)
     plugin: tuple[str, ...] = plugin_option()
 
     def __post_init__(self) -> None:
@@ -56,5 +56,5 @@ def read_calls(config: str) -> list[dict[str, Any]]:
     if not isinstance(calls, list):
         raise UserError(f"{config} has no list `calls` of eval.py's arguments. Give a run folder.")
     parser = Parser("eval", None, EvalOptions)
-    parser.add_run()
+    parser.add_run(several=True)
     return [parser.read(shlex.split(call)) for call in calls]

@@ -1,4 +1,7 @@
-"""Drawing curves with their intervals, in one style for eval.py and the reports."""
+"""Drawing curves with their intervals, in one style for eval.py and the reports.
+
+Every figure is as wide as a paper's column, and is saved twice: as a PNG, and as a vector PDF.
+"""
 
 import math
 import textwrap
@@ -12,17 +15,33 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import NullLocator
 
 from lab.files import replacing
 from lab.probes.rows import TITLES, Row
+from lab.probes.styles import Style, numbered_style
 
-# Okabe and Ito's colours for colour-blind readers, without their yellow, then two of Paul Tol's.
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255", "#999933"]
-MARKERS = "osD^vPX"
-DASHES = ("-", "--", ":")
-STYLE: Any = {"text.parse_math": False, "font.size": 11, "axes.titlesize": 11}  # a user's $ is text
-CHANCE: Any = {"color": "0.45", "linestyle": "--", "linewidth": 1, "label": "chance"}
+COLUMN = 3.3  # inches
+DPI = 240
+STYLE: Any = {
+    "text.parse_math": False,  # a user's $ is text
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "font.size": 7,
+    "axes.titlesize": 8,
+    "figure.titlesize": 8,
+    "figure.labelsize": 7,
+    "axes.linewidth": 0.6,
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
+    "lines.markeredgewidth": 0.7,
+    "legend.handlelength": 3.2,  # long enough to show the dashes
+    "legend.columnspacing": 1.0,
+}
+GUIDE: Any = {"color": "0.45", "linewidth": 0.8}
+CHANCE: Any = {"linestyle": "--", "label": "chance", **GUIDE}
+SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # beside other models; otherwise plain
 
 
 class Point(NamedTuple):
@@ -35,27 +54,28 @@ class Point(NamedTuple):
 @dataclass
 class Curve:
     label: str
-    style: int  # an index: the same one always gives the same colour, marker and dashes
+    style: Style
     points: Sequence[Point]
-
-
-def colour(style: int) -> str:
-    return COLOURS[style % len(COLOURS)]
 
 
 @contextmanager
 def figure(
-    path: Path, shape: tuple[int, int] = (1, 1), size: tuple[float, float] = (6.0, 4.2), legend: bool = True
+    path: Path, shape: tuple[int, int] = (1, 1), height: float = 2.4, width: float = COLUMN, **sharing: Any
 ) -> Iterator[tuple[Figure, Any]]:
-    """A figure and its (rows, columns) grid of axes to draw on. It is saved at the end."""
+    """A figure and its (rows, columns) grid of axes to draw on. At the end it is saved, with a PDF beside it."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        canvas = Figure(figsize=size, dpi=130, layout="constrained")
-        yield canvas, canvas.subplots(*shape, squeeze=False, sharex=True, sharey=True)
-        if legend:
-            add_legend(canvas)
+        layout = ConstrainedLayoutEngine()
+        canvas = Figure(figsize=(width, height), dpi=DPI, layout=layout)
+        sharing = {"sharex": True, "sharey": True} | sharing
+        yield canvas, canvas.subplots(*shape, squeeze=False, **sharing)
+        add_legend(canvas)
+        layout.execute(canvas)
+        canvas.set_layout_engine(None)  # or each file would compute the layout again, and draw twice
         with replacing(path) as file:
             canvas.savefig(file, format="png", metadata={"Software": None})
+        with replacing(path.with_suffix(".pdf")) as file:
+            canvas.savefig(file, format="pdf", metadata={"CreationDate": None})
 
 
 def add_legend(canvas: Figure) -> None:
@@ -63,69 +83,95 @@ def add_legend(canvas: Figure) -> None:
     entries = {label: line for axes in canvas.axes for line, label in zip(*axes.get_legend_handles_labels())}
     if not entries:
         return
-    characters_across = canvas.get_figwidth() * 10
-    widest = min(32, max(map(len, entries))) + 5
+    characters_across = canvas.get_figwidth() * 19
+    lines = [line for label in entries for line in label.splitlines()]
+    widest = max(map(len, lines)) + 9  # with its sample of the line
     columns = max(1, min(len(entries), int(characters_across // widest)))
-    canvas.set_figheight(canvas.get_figheight() + 0.22 * (len(entries) // columns))
-    canvas.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=10)
+    canvas.set_figheight(canvas.get_figheight() + 0.15 * math.ceil(len(lines) / columns))
+    canvas.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False)
+
+
+def wrapped(title: str) -> str:
+    return "\n".join(textwrap.fill(line, 46) for line in title.splitlines())
 
 
 def draw(
-    axes: Axes, curves: Sequence[Curve], log_x: bool = True, training_length: int | None = None, markers: bool = True
+    axes: Axes, curves: Sequence[Curve], log_x: bool = True, training_length: int | None = None, dense: bool = False
 ) -> None:
+    """Curves that are `dense` have too many points for a tick and a marker at each."""
     for curve in curves:
-        draw_curve(axes, curve, markers, shade=min(0.15, 0.6 / len(curves)))
-    xs = sorted({int(point.x) for curve in curves for point in curve.points})
+        draw_curve(axes, curve, dense, shade=min(0.15, 0.6 / len(curves)))
+    xs = sorted({point.x for curve in curves for point in curve.points})
     if log_x and xs:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_minor_locator(NullLocator())
-    if markers and xs:
+    if xs and not dense:
         ticks = choose_ticks(xs, log_x)
-        axes.set_xticks(ticks, [str(tick) for tick in ticks])
+        axes.set_xticks(ticks, [f"{tick:.10g}" for tick in ticks])
     if training_length and xs and xs[0] <= training_length <= xs[-1]:
-        axes.axvline(training_length, color="0.45", linestyle=":", linewidth=1.2, label="training length")
+        axes.axvline(training_length, linestyle=":", label="training length", **GUIDE)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_curve(axes: Axes, curve: Curve, markers: bool, shade: float) -> None:
+def draw_curve(axes: Axes, curve: Curve, dense: bool, shade: float) -> None:
     points = sorted(curve.points, key=lambda point: point.x)
     xs = [point.x for point in points]
     ys = [point.y for point in points]
     if curve.label == "chance":
         axes.plot(xs, ys, **CHANCE)
         return
-    label = textwrap.fill(curve.label, 32)
+    label = textwrap.fill(curve.label, 44)
     if label.startswith("_"):  # matplotlib would hide it
         label = " " + label
-    dashes = DASHES[curve.style // len(COLOURS) % len(DASHES)]
-    marker = MARKERS[curve.style % len(MARKERS)] if markers else None
-    axes.plot(xs, ys, color=colour(curve.style), linestyle=dashes, marker=marker, markersize=4, label=label)
-    lows = [point.y if point.low is None else point.low for point in points]
-    highs = [point.y if point.high is None else point.high for point in points]
-    axes.fill_between(xs, lows, highs, color=colour(curve.style), alpha=shade, linewidth=0)
+    marker_step = math.ceil(len(xs) / 6) if dense else 1
+    axes.plot(xs, ys, label=label, markevery=marker_step, **curve.style.keywords)
+    if any(point.low is not None for point in points):
+        lows = [point.y if point.low is None else point.low for point in points]
+        highs = [point.y if point.high is None else point.high for point in points]
+        axes.fill_between(xs, lows, highs, color=curve.style.colour, alpha=shade, linewidth=0)
 
 
-def choose_ticks(xs: list[int], log_x: bool) -> list[int]:
-    """At most ten of them."""
-    powers_of_two = [x for x in xs if x.bit_count() == 1]
-    if log_x and len(xs) > 10 and len(powers_of_two) > 3:
-        xs = powers_of_two
-    return xs[:: math.ceil(len(xs) / 10)]
+def choose_ticks(xs: list[float], log_x: bool) -> list[float]:
+    """Those of xs whose labels have room, with powers of two served first."""
+    place = math.log if log_x else float
+    widest_label = max(len(f"{x:.10g}") for x in xs)
+    room = (place(xs[-1]) - place(xs[0])) * (widest_label + 1) / 42  # an axis is about 42 digits wide
+    powers_of_two = [x for x in xs if log_x and math.log2(x).is_integer()]
+    ticks: list[float] = []
+    for x in dict.fromkeys([*powers_of_two, *xs]):
+        if all(abs(place(x) - place(tick)) >= room for tick in ticks):
+            ticks.append(x)
+    return sorted(ticks)
 
 
 def probe_figure(
-    probe: str, curves: Sequence[Curve], unit: str, block_size: int | None, path: Path, arm: str = ""
+    probe: str,
+    curves: Sequence[Curve],
+    unit: str,
+    block_size: int | None,
+    path: Path,
+    subtitle: str = "",
+    differences: Sequence[Curve] = (),
 ) -> None:
+    """`differences` from the first curve go in a second panel."""
     title, x_name = TITLES[probe]
-    if arm:
-        title = f"{arm}: {title}"
     if probe.startswith(("recall", "hits")) and unit != "accuracy":
         unit = "nats/token gained"
     counts_tokens = probe in ("length", "position", "chunked", "recall")
-    with figure(path) as (_, [[axes]]):
-        draw(axes, curves, log_x=probe != "decode", training_length=block_size if counts_tokens else None)
-        axes.set(title=textwrap.fill(title, 60), xlabel=x_name, ylabel=unit)
+    training_length = block_size if counts_tokens else None
+    n_panels = 2 if differences else 1
+    with figure(path, (n_panels, 1), height=1.2 + 1.2 * n_panels, sharey=False) as (_, grid):
+        axes, lowest = grid[0, 0], grid[-1, 0]
+        if differences:
+            draw(lowest, differences, probe != "decode", training_length)
+            lowest.axhline(0, **GUIDE)
+            lowest.set_ylabel(textwrap.fill(f"Δ vs {curves[0].label}", 24))
+            for line in lowest.lines:
+                line.set_label("")  # the upper panel gives the legend, in its own order
+        draw(axes, curves, probe != "decode", training_length)
+        axes.set(title=wrapped(f"{title}\n{subtitle}"), ylabel=unit)
+        lowest.set_xlabel(x_name)
         bottom, top = axes.get_ylim()
         if unit in ("share", "accuracy"):
             axes.set_ylim(-0.02, 1.02)
@@ -137,6 +183,10 @@ def probe_figure(
             axes.axhline(0.5, **CHANCE)
 
 
+def as_points(rows: Sequence[Row]) -> list[Point]:
+    return [Point(row.x, row.value, row.low, row.high) for row in rows if row.value is not None]
+
+
 def draw_probes(
     probes: Sequence[str], new: Sequence[Row], stored: Sequence[Row], block_size: int, folder: Path
 ) -> None:
@@ -145,11 +195,9 @@ def draw_probes(
         targets = {row.targets for row in new if row.probe == probe}
         rows = [row for row in stored if row.probe == probe and row.targets in targets]
         curves = []
-        for style, variant in enumerate(dict.fromkeys(row.variant for row in rows)):
-            own = [row for row in rows if row.variant == variant]
-            points = [Point(row.x, row.value, row.low, row.high) for row in own if row.value is not None]
-            if points:
-                curves.append(Curve(variant, style, points))
+        for number, variant in enumerate(dict.fromkeys(row.variant for row in rows)):
+            if points := as_points([row for row in rows if row.variant == variant]):
+                curves.append(Curve(variant, numbered_style(number), points))
         if curves:
             unit = next(row.unit for row in rows if row.value is not None)
             probe_figure(probe, curves, unit, block_size, folder / f"{probe}.png")

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from data.cache import digest
 from data.errors import UserError, notice
 from lab.checkpoint import is_pretrained
 from lab.files import write_json, write_text
-from lab.probes.rows import Row
+from lab.probes.rows import STORED_FIELDS, Row
 from lab.provenance import changes
 from lab.settings import folder_name
 
@@ -30,19 +29,18 @@ def results_folder(run: str) -> Path:
 
 
 def to_json(rows: Sequence[Row], **identity: Any) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **identity, "rows": [asdict(row) for row in rows]}
+    return {"format_version": FORMAT_VERSION, **identity, "rows": [row.record() for row in rows]}
 
 
 def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:
     """The rows of an eval.json, and the whole of it."""
     if not path.exists():
         return [], {}
-    names = [item.name for item in fields(Row)]
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has the newer format {stored['format_version']}. Upgrade nanopos.")
-        rows = [Row(**{name: row[name] for name in names if name in row}) for row in stored["rows"]]
+        rows = [Row(**{name: row[name] for name in STORED_FIELDS if name in row}) for row in stored["rows"]]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or not written by nanopos. Move it away.") from None
     return rows, stored
@@ -60,7 +58,7 @@ def add_results(folder: Path, rows: Sequence[Row], identity: dict[str, Any]) -> 
         notice(f"{path} has rows of an earlier version of nanopos. They stay until their probe is run again.")
     merged = merge(earlier, rows)
     write_json(path, to_json(merged, **identity))
-    write_text(folder / "results.csv", to_csv([asdict(row) for row in merged]))
+    write_text(folder / "results.csv", to_csv([row.record() for row in merged]))
     return merged
 
 
@@ -78,13 +76,23 @@ def merge(earlier: Sequence[Row], new: Sequence[Row]) -> list[Row]:
     return list(by_key.values())
 
 
+def write_token_losses(folder: Path, rows: Sequence[Row]) -> None:
+    records = [
+        {"text": row.variant, "position": position, "token": token, "loss": loss}
+        for row in rows
+        for position, (token, loss) in enumerate(row.by_token, 1)
+    ]
+    write_text(folder / "text-tokens.csv", to_csv(records))
+
+
 def to_csv(records: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    if records:
-        writer.writerow(records[0].keys())
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    if columns:
+        writer.writerow(columns)
     for record in records:
-        writer.writerow(map(csv_cell, record.values()))
+        writer.writerow(csv_cell(record.get(column)) for column in columns)
     return text.getvalue()
 
 

@@ -1,11 +1,14 @@
 """Rows as tables for a terminal."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from lab.cli import table
 from lab.probes.rows import TITLES, Row
+from lab.probes.stats import Interval
 
 COLUMNS = 5  # variants side by side
+TOKENS = 64  # of a text
 
 
 def cell(row: Row | None) -> str:
@@ -16,6 +19,26 @@ def cell(row: Row | None) -> str:
     if row.low is None or row.high is None:
         return f"{row.value:z.3f}"
     return f"{row.value:z.3f} ±{max(row.high - row.value, row.value - row.low):.3f}"
+
+
+def signed(difference: Interval) -> str:
+    estimate, low, high = difference
+    if low is None or high is None:
+        return f"{estimate:+z.3f}"
+    return f"{estimate:+z.3f} [{low:+z.3f}, {high:+z.3f}]"
+
+
+def token_lines(rows: Sequence[Row]) -> Iterator[str]:
+    """The loss of each token of the texts among the rows, side by side."""
+    texts = [row.by_token for row in rows if row.by_token]
+    for start in range(0, len(texts), COLUMNS):
+        shown = [text[:TOKENS] for text in texts[start : start + COLUMNS]]
+        columns = [[(repr(token), f"{loss:z.3f}") for token, loss in text] for text in shown]
+        lines = zip_longest(*columns, fillvalue=("", ""))
+        body = [[entry for pair in line for entry in pair] for line in lines]
+        yield "\n" + table([["token", "nats"] * len(shown), *body], left=0)
+    if any(len(text) > TOKENS for text in texts):
+        yield f"  These are the first {TOKENS} tokens. text-tokens.csv has them all."
 
 
 def tables(rows: Sequence[Row]) -> str:
@@ -37,6 +60,7 @@ def probe_lines(probe: str, rows: list[Row]) -> Iterator[str]:
 
     if probe == "text":
         yield table([[repr(row.variant), f"{row.x} tokens", cell(row)] for row in scored])
+        yield from token_lines(scored)
     else:
         variants = list(dict.fromkeys(row.variant for row in scored))
         xs = sorted({row.x for row in rows})

@@ -14,10 +14,20 @@ from posenc import EncodingError, require
 MASKED_LIMIT = 4096  # tokens
 
 
+def as_documents(probe: ProbeInput, texts: Sequence[str]) -> list[Ids]:
+    has_words = any(" " in text for text in texts)
+    return [np.array(probe.tokenizer.encode_document(text, has_words)) for text in texts]
+
+
+def token_names(probe: ProbeInput, tokens: Ids) -> list[str]:
+    """A token that is part of a character shows its bytes, and a special token its id."""
+    pieces = [probe.tokenizer.token_bytes(token).decode(errors="backslashreplace") for token in tokens]
+    return [piece or f"<{token}>" for piece, token in zip(pieces, tokens)]
+
+
 def own_texts(probe: ProbeInput, texts: Sequence[str]) -> Iterator[Row]:
     """Each text's total loss as a document."""
-    has_words = any(" " in text for text in texts)
-    documents = [np.array(probe.tokenizer.encode_document(text, has_words)) for text in texts]
+    documents = as_documents(probe, texts)
     longest = max(map(len, documents), default=0) - 1
     if mask_id(probe.model) is not None and longest > MASKED_LIMIT:
         raise UserError(
@@ -26,19 +36,24 @@ def own_texts(probe: ProbeInput, texts: Sequence[str]) -> Iterator[Row]:
         )
     for text, tokens in zip(texts, documents):
         try:
-            [nats] = sentence_losses(probe, [tokens])
+            [losses] = token_losses(probe, [tokens])
+            nats = losses.sum()
             require(bool(np.isfinite(nats)), "the result is not finite")
-            yield Row("text", text, len(tokens) - 1, float(nats), n=1, unit="nats")
+            by_token = tuple(zip(token_names(probe, tokens[1:]), losses.tolist()))
+            yield Row("text", text, len(tokens) - 1, float(nats), n=1, unit="nats", by_token=by_token)
         except EncodingError as error:
             yield Row("text", text, len(tokens) - 1, note=str(error))
 
 
 def sentence_losses(probe: ProbeInput, sentences: Sequence[Ids]) -> Floats:
-    """Nats for each sentence after its first token, which is context. A masked model gives a pseudo-likelihood."""
+    return np.array([losses.sum() for losses in token_losses(probe, sentences)])
+
+
+def token_losses(probe: ProbeInput, sentences: Sequence[Ids]) -> list[Floats]:
+    """Of each sentence after its first token, which is context. A masked model gives a pseudo-likelihood."""
     mask = mask_id(probe.model)
     if mask is None:
-        windows = [(tokens[:-1], tokens[1:]) for tokens in sentences]
-        return np.array([losses.sum() for losses in probe.score(windows)])
+        return probe.score([(tokens[:-1], tokens[1:]) for tokens in sentences])
 
     windows = []
     first_windows = []  # of each sentence
@@ -47,4 +62,4 @@ def sentence_losses(probe: ProbeInput, sentences: Sequence[Ids]) -> Floats:
         for slot in range(1, len(tokens)):
             is_masked = np.arange(len(tokens)) == slot
             windows.append((np.where(is_masked, mask, tokens), np.where(is_masked, tokens, IGNORE)))
-    return np.add.reduceat(np.concatenate(probe.score(windows)), first_windows)
+    return np.split(np.concatenate(probe.score(windows)), first_windows[1:])

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from lab.probes import plots
+from lab.probes.styles import distinct_styles, numbered_style
 from lab.study.document import Picture
-from lab.study.results import Arm, band, by_targets
-from lab.study.tables import Measure
+from lab.study.results import Arm, Measure, band, by_targets
+from lab.study.sweeps import Sweep
+from lab.study.tables import capitalized
 
-SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # and otherwise plain
 METRICS = {
     "train_loss": "Training loss",
     "val_loss": "Validation loss",
@@ -20,7 +21,7 @@ CAPTIONS = {
     "length": "The same targets at every length, with no extension method. Lower is better.",
     "recall": "A span returns after this distance. Only a score above zero or chance shows that it was used.",
     "hits": "Real text, with nothing planted. Above zero, the model gains from what lies that far back.",
-    "hits_near": "The price of a long context, on repeats that crop sees too. Below zero is a loss.",
+    "hits_near": "The price of a long context, on repeats that a truncated context holds too. Below zero is a loss.",
     "hits_other": "The price of a long context, on tokens that repeat nothing rare. Below zero is a loss.",
     "order": "The far context is shuffled by word. Zero means that its order does not matter to the model.",
     "pairs": "How often the real sentence is the likelier one.",
@@ -39,8 +40,8 @@ def numbered(folder: Path, name: str, group: int) -> Path:
 
 
 def probe_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Picture]:
-    """One for each group of arms that scored the same targets."""
-    variant = SHOWN_VARIANT.get(probe, "plain")
+    """One for each group of arms in one level that scored the same targets."""
+    variant = plots.SHOWN_VARIANT.get(probe, "plain")
     drawn = [arm for arm in arms if arm.curve(probe, variant).points]
     for i, group in enumerate(by_targets(drawn, probe)):
         curves = [arm.curve(probe, variant) for arm in group]
@@ -50,7 +51,7 @@ def probe_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Pictur
         block_sizes = {arm.settings.block_size for arm in group}
         shared_block_size = block_sizes.pop() if len(block_sizes) == 1 else None
         path = numbered(folder, probe, i)
-        plots.probe_figure(probe, curves, unit_of(group[0], probe), shared_block_size, path)
+        plots.probe_figure(probe, curves, unit_of(group[0], probe), shared_block_size, path, group[0].level)
         yield Picture(path, CAPTIONS[probe])
 
 
@@ -58,33 +59,57 @@ def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Picture]:
     for metric, title in METRICS.items():
         logged = [arm for arm in arms if metric in arm.metrics]
         for i, group in enumerate(by_targets(logged, "length")):
-            curves = [plots.Curve(arm.name, arm.style, band(arm.metrics, "iter", metric)) for arm in group]
+            curves = [plots.Curve(arm.short_label, arm.style, band(arm.metrics, "iter", metric)) for arm in group]
             path = numbered(folder, metric, i)
             with plots.figure(path) as (_, [[axes]]):
-                plots.draw(axes, curves, log_x=False, markers=metric != "train_loss")
-                axes.set(title=title, xlabel="updates", ylabel="nats/token")
+                plots.draw(axes, curves, log_x=False, dense=len(curves[0].points) > 12)
+                axes.set(title=plots.wrapped(f"{title}\n{group[0].level}"), xlabel="updates", ylabel="nats/token")
             yield Picture(path)
 
 
 def seeds_picture(arms: list[Arm], title: str, key: Measure, path: Path) -> Picture:
-    with plots.figure(path, size=(6, 1.2 + 0.36 * len(arms))) as (_, [[axes]]):
+    with plots.figure(path, height=0.6 + 0.24 * len(arms)) as (figure, [[axes]]):
         for y, arm in enumerate(arms):
             values = arm.by_seed(key(arm))
-            axes.plot(values, [y] * len(values), "o", color=plots.colour(arm.style), alpha=0.75)
-            axes.plot(values.mean(), y, "|", color="black", markersize=16)
-        axes.set_yticks(range(len(arms)), [textwrap.fill(arm.name, 26) for arm in arms])
-        axes.set(title=f"{title.capitalize()}, by seed", ylim=(len(arms) - 0.5, -0.5))
+            axes.plot(values, [y] * len(values), **arm.style.keywords | {"linestyle": "none"})
+            axes.plot(values.mean(), y, "|", color="black", markersize=10)
+        axes.set_yticks(range(len(arms)), [textwrap.fill(arm.label, 24) for arm in arms])
+        axes.set_ylim(len(arms) - 0.5, -0.5)
+        figure.suptitle(f"{capitalized(title)}, by seed")
         axes.grid(axis="x", alpha=0.25)
-    return Picture(path, "A dot is a seed, and the bar is the mean.")
+    return Picture(path, "A marker is a seed, and the bar is the mean.")
+
+
+def sweep_pictures(sweep: Sweep, title: str, key: Measure, path: Path) -> Iterator[Picture]:
+    """The axis as x, and a line for each encoding. None is drawn if the axis changes what is scored."""
+    scored = [arm for arm in sweep.arms if len(arm.by_seed(key(arm)))]
+    targets = {(arm.task, target) for arm in scored for target in arm.select(*key(arm))["targets"]}
+    if not sweep.is_numeric or len(targets) != 1:
+        return
+    curves = []
+    for line, style in zip(sweep.lines, distinct_styles(line.encoding for line in sweep.lines)):
+        seeds = {x: arm.by_seed(key(arm)) for x, arm in line.arms.items()}
+        points = [plots.Point(x, own.mean(), own.min(), own.max()) for x, own in seeds.items() if len(own)]
+        if points:
+            curves.append(plots.Curve(line.label, style, points))
+    probe, variant, x = key(scored[0])
+    unit = scored[0].select(probe, variant, x)["unit"].iloc[0]
+    with plots.figure(path) as (_, [[axes]]):
+        plots.draw(axes, curves, log_x=sweep.values[0] > 0)
+        axes.set(title=plots.wrapped(f"{capitalized(title)}\n{sweep.fixed}"), xlabel=sweep.axis, ylabel=unit)
+    yield Picture(path)
 
 
 def variant_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Picture]:
     """For each arm, all the variants of a probe. Colour here stands for the variant."""
     variants = list(dict.fromkeys(variant for arm in arms for variant in arm.select(probe)["variant"]))
     for arm in arms:
-        curves = [replace(arm.curve(probe, variant), label=variant, style=i) for i, variant in enumerate(variants)]
+        curves = [
+            replace(arm.curve(probe, variant), label=variant, style=numbered_style(number))
+            for number, variant in enumerate(variants)
+        ]
         curves = [curve for curve in curves if curve.points]
         if sum(curve.label != "chance" for curve in curves) > 1:
-            path = folder / f"{probe}-arm{arm.style}.png"
-            plots.probe_figure(probe, curves, unit_of(arm, probe), arm.settings.block_size, path, arm.name)
+            path = folder / f"{probe}-arm{arm.number}.png"
+            plots.probe_figure(probe, curves, unit_of(arm, probe), arm.settings.block_size, path, arm.label)
             yield Picture(path)

@@ -1,4 +1,4 @@
-"""A report in Markdown, which is also rendered as one HTML file. All text is escaped here, so none of it is markup."""
+"""A report in Markdown, also rendered as one HTML file, with its tables in LaTeX too. No text becomes markup."""
 
 import base64
 import html
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 from lab.files import write_text
+from lab.probes.latex import to_latex
 
 PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -31,7 +32,7 @@ th { vertical-align: bottom; border-color: #888; }
 td { white-space: nowrap; }
 tr > :first-child { text-align: left; position: sticky; left: 0; background: #fff; white-space: normal;
                     overflow-wrap: anywhere; min-width: 7em; max-width: 18em; }
-p:has(> img) { display: inline-block; vertical-align: top; width: 47%; margin: .5rem 2% .5rem 0; font-size: .9rem;
+p:has(> img) { display: inline-block; vertical-align: top; width: 31%; margin: .5rem 2% .5rem 0; font-size: .9rem;
                color: #555; }
 img { display: block; width: 100%; }
 pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; font-size: .85rem; }
@@ -58,6 +59,7 @@ class Document:
     def __init__(self, title: str) -> None:
         self.title = title
         self.blocks: list[str] = []
+        self.latex: dict[str, str] = {}  # each table, by name
         self.heading(title, 1)
 
     def heading(self, text: str, level: int = 2) -> None:
@@ -75,7 +77,8 @@ class Document:
             fence += "`"
         self.blocks.append(f"{fence}text\n{text}\n{fence}")
 
-    def table(self, rows: Sequence[Sequence[str]]) -> None:
+    def table(self, rows: Sequence[Sequence[str]], name: str) -> None:
+        self.latex[name] = to_latex(rows)
         header, *body = (f"| {' | '.join(map(plain, row))} |" for row in rows)
         alignment = "|---|" + "--:|" * (len(rows[0]) - 1)
         self.blocks.append("\n".join([header, alignment, *body]))
@@ -87,6 +90,8 @@ class Document:
     def write(self, folder: Path) -> None:
         markdown = "\n\n".join(block for block in self.blocks if block) + "\n"
         write_text(folder / "report.md", markdown)
+        for name, latex in self.latex.items():
+            write_text(folder / "tables" / f"{name}.tex", latex)
 
         def embed(image: re.Match[str]) -> str:
             png = (folder / image[1]).read_bytes()

@@ -1,56 +1,73 @@
-"""A study's answer in words, all computed from its numbers."""
+"""A study's findings in detail, its problems and its limits, all computed from its numbers."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import mean
 
 from lab.probes.recall import ENOUGH
-from lab.study.results import TOLERANCE, Arm, baseline_of, by_targets, paired
-from lab.study.tables import SHUFFLE, Measure, direction, far_measure, loss_at, number
+from lab.study.results import TOLERANCE, Arm, Measure, baseline_of, by_targets, paired
+from lab.study.sweeps import Sweep, ranking, reversals
+from lab.study.tables import capitalized, direction, ranked_measures
 
 
-def findings(arms: list[Arm], baseline: Arm) -> Iterator[str]:
+def findings(arms: list[Arm]) -> Iterator[str]:
     yield from other_targets(arms)
-    yield from verdicts(arms)
-    yield from against_baseline(arms, baseline, "loss at the training length", loss_at(1))
-    yield from against_baseline(arms, baseline, *far_measure(arms))
+    for name, key in ranked_measures(arms).items():
+        yield from against_baseline(arms, name, key)
     yield from lengths_held(arms)
     yield from recall_reached(arms)
-    yield from shuffling_costs(arms)
     yield from scaffolds(arms)
 
 
+def names(arms: list[Arm]) -> str:
+    """Labels may hold commas."""
+    separator = "; " if any("," in arm.label for arm in arms) else ", "
+    return separator.join(arm.label for arm in arms)
+
+
 def other_targets(arms: list[Arm]) -> Iterator[str]:
-    groups = by_targets(arms, "length")
-    if len(groups) > 1:
-        names = "; ".join(", ".join(arm.name for arm in group) for group in groups)
-        yield f"The arms scored different targets, so their losses compare only within each of these groups: {names}."
+    by_hash = defaultdict(list)
+    for group in by_targets(arms, "length"):
+        by_hash[group[0].targets("length")] += group
+    if len(by_hash) > 1:
+        groups = " and ".join(f"[{names(group)}]" for group in by_hash.values())
+        yield f"The arms scored different targets, so their losses compare only within each of these groups: {groups}."
 
 
 def verdicts(arms: list[Arm]) -> Iterator[str]:
     for arm in arms:
         if arm.finished and arm.verdict():
-            yield f"{arm.name} {arm.verdict()}."
+            yield f"{arm.label} {arm.verdict()}."
+
+
+def ranking_changes(sweep: Sweep, key: Measure) -> Iterator[str]:
+    found = list(reversals(sweep, key))
+    for words, is_clear in found:
+        if is_clear:
+            yield f"{words}. On both sides, the 95% interval of their difference excludes zero."
+        else:
+            yield f"{words}, which may be chance."
+    if not found and all(len(ranking(sweep, value, key)) > 1 for value in sweep.values):
+        yield "The ranking is the same at every value."
 
 
 def scaffolds(arms: list[Arm]) -> Iterator[str]:
     for share in sorted({arm.settings.scaffold for arm in arms} - {0}):
-        names = [arm.name for arm in arms if arm.settings.scaffold == share]
-        who = "Every arm" if len(names) == len(arms) else ", ".join(names)
+        helped = [arm for arm in arms if arm.settings.scaffold == share]
+        who = "Every arm" if len(helped) == len(arms) else names(helped)
         yield f"{who} had a scaffold for copying in the first {share:.0%} of its updates, and none when it was scored."
 
 
-def against_baseline(arms: list[Arm], baseline: Arm, name: str, key: Measure) -> Iterator[str]:
+def against_baseline(arms: list[Arm], name: str, key: Measure) -> Iterator[str]:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # baseline -> direction -> arms
     for arm in arms:
-        other = baseline_of(arm, arms, baseline)
+        other = baseline_of(arm, arms)
         difference = paired(arm, key(arm), other, key(other))
         if difference and arm is not other:
-            groups[other.name][direction(difference)].append(f"{arm.name} ({difference[0]:+z.3f})")
+            groups[other.label][direction(difference)].append(f"{arm.short_label} ({difference[0]:+z.3f})")
     for other_name, by_direction in groups.items():
-        parts = "; ".join(f"{way} for {', '.join(names)}" for way, names in sorted(by_direction.items()))
-        yield f"{name.capitalize()}, against {other_name}: {parts}."
+        parts = "; ".join(f"{way} for {', '.join(labels)}" for way, labels in sorted(by_direction.items()))
+        yield f"{capitalized(name)}, Δ vs {other_name}: {parts}."
 
 
 def lengths_held(arms: list[Arm]) -> Iterator[str]:
@@ -60,34 +77,22 @@ def lengths_held(arms: list[Arm]) -> Iterator[str]:
     groups = defaultdict(list)
     for arm in arms:
         if length := arm.holds_to():
-            groups[length / arm.settings.block_size].append(arm.name)
-    parts = "; ".join(f"{times:.4g}x for {', '.join(groups[times])}" for times in sorted(groups, reverse=True))
-    yield f"Of lengths up to {tried:.4g}x, the loss stays within {TOLERANCE} nats to: {parts}."
+            groups[length / arm.settings.block_size].append(arm)
+    parts = "; ".join(f"{times:.4g}x for {names(groups[times])}" for times in sorted(groups, reverse=True))
+    yield f"Of context lengths up to {tried:.4g}x, the loss stays within {TOLERANCE} nats of that at 1x up to {parts}."
 
 
 def recall_reached(arms: list[Arm]) -> Iterator[str]:
-    unable = [arm.name for arm in arms if arm.recall_inside() < ENOUGH]
+    unable = [arm for arm in arms if arm.recall_inside() < ENOUGH]
     if unable:
-        who = "No arm can" if len(unable) == len(arms) else f"{', '.join(unable)} cannot"
+        who = "No arm can" if len(unable) == len(arms) else f"{names(unable)} cannot"
         yield (
             f"{who} recall a span even inside the training length. For such a model a flat loss shows only that far "
-            "context does no harm, which crop achieves by throwing it away."
+            "context does no harm, which truncation achieves by throwing it away."
         )
-    reaching = [f"{arm.recalls_to()} for {arm.name}" for arm in arms if arm.recalls_to()]
+    reaching = [f"{arm.recalls_to()} for {arm.label}" for arm in arms if arm.recalls_to()]
     if reaching:
         yield f"Recall is {ENOUGH} or above in every seed up to a distance of {'; '.join(reaching)}."
-
-
-def shuffling_costs(arms: list[Arm]) -> Iterator[str]:
-    by_task = defaultdict(list)
-    for arm in arms:
-        cost = arm.mean(SHUFFLE)
-        if not math.isnan(cost):
-            by_task[arm.task, arm.targets("order")].append((cost, arm.name))
-    for costs in by_task.values():
-        if len(costs) > 1:
-            least, most = (f"{number(cost, 2)} ({name})" for cost, name in (min(costs), max(costs)))
-            yield f"In nats a token, shuffling all but the nearest word costs from {least} to {most}."
 
 
 def problems(arms: list[Arm]) -> Iterator[str]:
@@ -119,7 +124,7 @@ def caveats(arms: list[Arm], parameters: dict[str, int], tuned: bool) -> Iterato
         )
     else:
         yield "One seed gives no interval, so any difference here may be chance."
-    yield "A model that ignores its context is flat at every length. Only recall and hits show a use of far context."
+    yield "A model that ignores its context is flat at every length. Only the recall and bigram probes show that it is used."
     if tuned:
         yield "Each arm's learning rate was chosen on one half of the held-out text, and the probes read the other."
     else:

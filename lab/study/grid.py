@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +28,7 @@ Grid = dict[str, list[Any]]  # the values of each setting
 
 @dataclass(frozen=True)
 class StudyOptions(ProbeOptions):
-    baseline: str = option("", "the arm that the others are compared with (default: the first)")
+    baseline: str = option("", "the encoding or arm that the others are compared with (default: the first)")
     question: str = option("", "the report's title")
     jobs: int = option(0, "runs side by side (default: one for each GPU, or else each core)", low=1)
     shard: str = option("", "i/n does every n-th run from the i-th, counting from 0, and makes no report")
@@ -47,6 +47,8 @@ class StudyOptions(ProbeOptions):
 class Run:
     arm: str
     settings: Settings
+    line: str  # the arm's name without its coordinates: usually its encoding
+    coordinates: dict[str, Any]  # its values on the axes that all lines share
 
     @property
     def folder(self) -> Path:
@@ -72,9 +74,19 @@ class Study:
     def arms(self) -> list[str]:
         return list(dict.fromkeys(run.arm for run in self.runs))
 
-    @property
-    def baseline(self) -> str:
-        return self.options.baseline or self.arms[0]
+    @cached_property
+    def has_levels(self) -> bool:
+        """Whether lines are compared within each set of coordinates. A single line is compared along its axes."""
+        return len({run.line for run in self.runs}) > 1
+
+    @cached_property
+    def baselines(self) -> list[str]:
+        """The arm that is the baseline in each level."""
+        name = self.options.baseline or self.arms[0]
+        named = next((run for run in self.runs if name in (run.arm, run.line)), None)
+        if named is None:
+            return []
+        return [run.arm for run in self.runs if run.line == named.line] if self.has_levels else [named.arm]
 
     @property
     def probes(self) -> list[Probe]:
@@ -115,9 +127,9 @@ def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> St
     check_grids(list(grids.values()))
     runs = cross(grids, folder)
     study = Study(folder, runs, options, as_command(configs, flags))
-    if study.baseline not in study.arms:
-        hint = nearest(study.baseline, study.arms)
-        raise UserError(f"the baseline {study.baseline} is no arm.{hint} The arms are: {', '.join(study.arms)}")
+    if not study.baselines:
+        hint = nearest(options.baseline, study.arms)
+        raise UserError(f"the baseline {options.baseline} is no arm.{hint} The arms are: {', '.join(study.arms)}")
     return study
 
 
@@ -184,6 +196,7 @@ def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
     """A run is found by a hash of its experiment, so it is reused however the grid around it changes."""
     folders = {path.name[-8:]: path for path in sorted(study_folder.glob("runs/*"), reverse=True)}
     digests: dict[str, str] = {}  # in a large grid, two may start alike
+    shared = shared_axes(list(grids.values()))
     runs = []
     for name, grid in grids.items():
         axes = [key for key, values in grid.items() if len(values) > 1]  # posenc is first
@@ -195,8 +208,20 @@ def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
             varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
             new_folder = study_folder / "runs" / f"{folder_name([settings.posenc], varied)}-{key}"
             folder = folders.setdefault(key, new_folder)  # arms that differ only in name share their runs
-            runs.append(Run(arm_name(name, axes, settings), replace(settings, out_dir=str(folder))))
+            line = arm_name(name, [axis for axis in axes if axis not in shared], settings)
+            coordinates = {axis: chosen[axis] for axis in shared}
+            runs.append(Run(arm_name(name, axes, settings), replace(settings, out_dir=str(folder)), line, coordinates))
     return runs
+
+
+def shared_axes(grids: list[Grid]) -> list[str]:
+    """The settings for which every arm has the same list, besides the encoding, the seed and the learning rate."""
+    axes = [key for key, values in grids[0].items() if len(values) > 1 and key not in ("posenc", *REPEATS)]
+    return [key for key in axes if all(grid.get(key) == grids[0][key] for grid in grids)]
+
+
+def in_words(coordinates: Mapping[str, Any]) -> str:
+    return ", ".join(f"no {key}" if value == "" else f"{key}={value}" for key, value in coordinates.items())
 
 
 def arm_name(name: str, axes: list[str], settings: Settings) -> str:
@@ -219,9 +244,26 @@ def experiment_hash(settings: Settings) -> str:
 
 
 def as_command(configs: Sequence[str | Path], flags: Mapping[str, object]) -> str:
-    """For the reader of the report."""
-    if "arms" in flags:  # which no flag can give
-        arguments = [repr(str(name)) for name in configs] + [f"{key}={value!r}" for key, value in flags.items()]
-        return f"ablate({', '.join(arguments)})"
-    words = [f"--{key}={','.join(map(str, as_list(value)))}" for key, value in flags.items() if key != "dry_run"]
-    return command("ablate", *configs, *words)
+    """What makes the study again: a command line, or Python where no flags can say it."""
+    given = {key: as_literal(value) for key, value in flags.items() if key != "dry_run"}
+    if all(fits_a_flag(key, value) for key, value in given.items()):
+        words = [f"--{key}={','.join(map(str, as_list(value)))}" for key, value in given.items()]
+        return command("ablate", *configs, *words)
+    arguments = [repr(str(name)) for name in configs] + [f"{key}={value!r}" for key, value in given.items()]
+    return f"from nanopos.ablate import ablate\nablate({', '.join(arguments)})"
+
+
+def as_literal(value: object) -> Any:
+    """So that its repr needs no import: a Path or one of numpy's numbers becomes text, which the door reads too."""
+    if isinstance(value, Mapping):
+        return {key: as_literal(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [as_literal(item) for item in value]
+    return value if type(value) in (bool, int, float) else str(value)
+
+
+def fits_a_flag(key: str, value: object) -> bool:
+    """A flag gives a list as items between commas, but a separator's commas are its own."""
+    if isinstance(value, list):
+        return bool(value) and key != "separator" and not any("," in str(item) for item in value)
+    return key != "arms"

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +13,14 @@ from data.errors import UserError
 from lab import checkpoint
 from lab.probes.plots import Curve, Point
 from lab.probes.recall import ENOUGH
-from lab.probes.rows import Key, Row
+from lab.probes.rows import STORED_FIELDS, Key, Row
 from lab.probes.stats import Interval, mean_interval
 from lab.probes.store import to_csv
+from lab.probes.styles import Style, display_name, distinct_styles
 from lab.probes.verdict import judge
-from lab.settings import Settings
-from lab.study.grid import Run, Study
+from lab.settings import EXPERIMENT, Settings
+from lab.study.axes import option_axes, split_option
+from lab.study.grid import Run, Study, in_words
 from lab.study.job import Job, stored_record
 from lab.study.plan import Plan
 from lab.training.folder import read_metrics
@@ -73,11 +76,11 @@ def checkpoint_damage(run: Run) -> str:
 def as_frame(outcomes: list[Outcome]) -> pd.DataFrame:
     """Their rows, each with its run's seed and learning rate. A missing value is NaN."""
     records = [
-        {"seed": outcome.run.seed, "learning_rate": outcome.run.learning_rate, **asdict(row)}
+        {"seed": outcome.run.seed, "learning_rate": outcome.run.learning_rate, **row.record()}
         for outcome in outcomes
         for row in outcome.rows
     ]
-    columns = ["seed", "learning_rate", *(item.name for item in fields(Row))]
+    columns = ["seed", "learning_rate", *STORED_FIELDS]
     return pd.DataFrame(records, columns=columns).astype({"value": float})
 
 
@@ -90,8 +93,34 @@ def band(frame: pd.DataFrame, x: str, y: str) -> list[Point]:
 @dataclass
 class Arm:
     name: str
-    style: int
+    number: int  # its place in the grid
     outcomes: list[Outcome]  # at every learning rate
+    level: str  # arms are compared only within one; empty if the study has only one
+    is_baseline: bool  # of its level
+    style: Style
+
+    @property
+    def line(self) -> str:
+        return self.outcomes[0].run.line
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        return self.outcomes[0].run.coordinates
+
+    @property
+    def line_label(self) -> str:
+        words = self.line.split(" ")
+        return " ".join(display_name(word) if word == self.settings.posenc else word for word in words)
+
+    @property
+    def label(self) -> str:
+        """Its name for a reader: 'RoPE, n_embd=64'."""
+        return f"{self.line_label}, {in_words(self.coordinates)}" if self.coordinates else self.line_label
+
+    @property
+    def short_label(self) -> str:
+        """For where its level is stated."""
+        return self.line_label if self.level else self.label
 
     @cached_property
     def tuning(self) -> dict[float, float]:
@@ -140,6 +169,9 @@ class Arm:
         """The hash of what it scored."""
         return next(filter(None, self.select(probe)["targets"]), "")
 
+    def compares_with(self, other: "Arm", probe: str) -> bool:
+        return (self.level, self.task, self.targets(probe)) == (other.level, other.task, other.targets(probe))
+
     @cached_property
     def rows(self) -> pd.DataFrame:
         """Seeds that scored other targets are never averaged. Those of a run that is not stale count."""
@@ -174,7 +206,7 @@ class Arm:
         return "length", "plain", times * self.settings.block_size
 
     def curve(self, probe: str, variant: str) -> Curve:
-        return Curve(self.name, self.style, band(self.select(probe, variant), "x", "value"))
+        return Curve(self.short_label, self.style, band(self.select(probe, variant), "x", "value"))
 
     def holds_to(self) -> int | None:
         """The longest length up to which the mean loss stays within TOLERANCE of that at the training length."""
@@ -194,49 +226,85 @@ class Arm:
         return last_before_failing(self.select("recall", "plain").groupby("x")["value"].min() >= ENOUGH)
 
 
+Measure = Callable[[Arm], Key]  # which row, as that depends on the arm's training length
+
+
 def last_before_failing(passes: pd.Series) -> int | None:
     unbroken = passes.index[passes.cummin()]
     return int(unbroken[-1]) if len(unbroken) else None
 
 
 def collect(study: Study, plan: Plan) -> list[Arm]:
-    arms = {name: Arm(name, style, []) for style, name in enumerate(study.arms)}
+    outcomes = defaultdict(list)
     for run in study.runs:
-        arms[run.arm].outcomes.append(read_outcome(run, plan.jobs[run.folder]))
-    return list(arms.values())
+        outcomes[run.arm].append(read_outcome(run, plan.jobs[run.folder]))
+
+    def styled_as(run: Run) -> str:  # a line looks the same in every level
+        return run.line if study.has_levels else run.arm
+
+    encodings = {styled_as(run): run.settings.posenc for run in study.runs}
+    styles = dict(zip(encodings, distinct_styles(encodings.values())))
+    arms = []
+    for number, (name, own) in enumerate(outcomes.items()):
+        run = own[0].run
+        level = in_words(run.coordinates) if study.has_levels else ""
+        arms.append(Arm(name, number, own, level, name in study.baselines, styles[styled_as(run)]))
+    return arms
+
+
+def by_level(arms: list[Arm]) -> list[list[Arm]]:
+    levels = defaultdict(list)
+    for arm in arms:
+        levels[arm.level].append(arm)
+    return list(levels.values())
 
 
 def by_targets(arms: list[Arm], probe: str) -> list[list[Arm]]:
-    """Groups that may share a figure."""
+    """Groups that may share a figure: of one level, and with the same targets."""
     groups = defaultdict(list)
     for arm in arms:
         if arm.targets(probe):
-            groups[arm.targets(probe)].append(arm)
+            groups[arm.level, arm.targets(probe)].append(arm)
     return list(groups.values())
 
 
-def baseline_of(arm: Arm, arms: list[Arm], baseline: Arm) -> Arm:
-    """The study's baseline, or for another objective or text the first arm that shares it."""
-    return next(other for other in (baseline, *arms) if other.task == arm.task)
+def baseline_of(arm: Arm, arms: list[Arm]) -> Arm:
+    """That of its level, or for another objective or text the first arm there that shares it."""
+    peers = [other for other in arms if (other.level, other.task) == (arm.level, arm.task)]
+    return next((other for other in peers if other.is_baseline), peers[0])
 
 
 def paired(arm: Arm, key: Key, other: Arm, other_key: Key) -> Interval | None:
-    """arm - other over the seeds that both have; None where there are none, or they did not score the same thing."""
+    """arm - other over the seeds that both have; None where there are none, or the two do not compare."""
     differences = (arm.by_seed(key) - other.by_seed(other_key)).dropna()
     targets = {*arm.select(*key)["targets"], *other.select(*other_key)["targets"]}
-    if differences.empty or len(targets) > 1 or arm.task != other.task:
+    if differences.empty or len(targets) > 1 or (arm.level, arm.task) != (other.level, other.task):
         return None
     return mean_interval(differences.tolist())
 
 
+def is_clear(difference: Interval | None) -> bool:
+    """Whether it has an interval, and that excludes zero."""
+    _, low, high = difference or (0, None, None)
+    return low is not None and high is not None and not low <= 0 <= high
+
+
 def as_csv(arms: list[Arm]) -> str:
-    """Runs at a learning rate that was not chosen carry it in the arm's name."""
+    """With a column for each setting that varies. Runs at a learning rate that was not chosen carry it in `arm`."""
+    all_settings = [outcome.job.experiment.settings for arm in arms for outcome in arm.outcomes]
+    varied = [key for key in EXPERIMENT if len({getattr(settings, key) for settings in all_settings}) > 1]
+    options = option_axes([settings.posenc for settings in all_settings])
     records = []
     for arm in arms:
         for outcome in arm.outcomes:
             name = arm.name
             if outcome.run.learning_rate != arm.learning_rate:
                 name += f" learning_rate={outcome.run.learning_rate}"
+            settings = outcome.job.experiment.settings
+            own = {key: getattr(settings, key) for key in varied}
+            own |= {axis: split_option(settings.posenc, axis)[0] for axis in options}
+            own = {key: repr(value) if type(value) is float else value for key, value in own.items()}  # unrounded
             flags = [Row("run", "", 0, note=flag) for flag in outcome.flags]
-            records += [{"arm": name, "seed": outcome.run.seed} | asdict(row) for row in (*flags, *outcome.rows)]
+            for row in (*flags, *outcome.rows):
+                records.append({"arm": name, "seed": outcome.run.seed} | row.record() | own)
     return to_csv(records)

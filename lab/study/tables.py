@@ -1,16 +1,17 @@
 """What the arms of a study are compared on, and the tables that compare them."""
 
 import math
-from collections.abc import Callable
 
+from lab.probes.headline import SHUFFLE, perplexity
 from lab.probes.recall import ENOUGH
 from lab.probes.rows import TITLES, Key
 from lab.probes.stats import Interval
-from lab.study.results import Arm, baseline_of, paired
+from lab.probes.tables import signed
+from lab.study.grid import in_words
+from lab.study.results import Arm, Measure, baseline_of, is_clear, paired
+from lab.study.sweeps import Sweep, ranking
 
 Table = list[list[str]]
-Measure = Callable[[Arm], Key]  # which row, as that depends on the arm's training length
-SHUFFLE: Key = ("order", "shuffle", 1)
 
 
 def loss_at(times: int) -> Measure:
@@ -28,10 +29,10 @@ def measures(arms: list[Arm]) -> dict[str, Measure]:
     covered = {times * arm.settings.block_size for arm in arms for times in (1, 4, 16)}
     if longest not in covered:  # the user's own --lengths
         found[f"loss at {longest}"] = lambda arm: ("length", "plain", longest)
-    found["cost of shuffling"] = lambda arm: SHUFFLE
+    found["Δ loss when shuffled"] = lambda arm: SHUFFLE
     if any(arm.recall_inside() >= ENOUGH for arm in arms):
         found["recall at 2x"] = recall_at_2x
-    found["gain on hits at 2x to 4x"] = lambda arm: ("hits", "plain", 4 * arm.settings.block_size)
+    found["gain on bigrams 2x to 4x back"] = lambda arm: ("hits", "plain", 4 * arm.settings.block_size)
     tokenizations = {arm.outcomes[0].job.experiment.corpus.fingerprint for arm in arms}
     if len(tokenizations) > 1:  # nats do not compare then
         found["validation bits/byte"] = lambda arm: ("validation", "bpb", 0)
@@ -48,40 +49,54 @@ def far_measure(arms: list[Arm]) -> tuple[str, Measure]:
     return "loss at 4x", loss_at(4)
 
 
+def ranked_measures(arms: list[Arm]) -> dict[str, Measure]:
+    """What encodings are ranked by: one measure at the training length, and one past it."""
+    far_name, far_key = far_measure(arms)
+    return {"loss at 1x": loss_at(1), far_name: far_key}
+
+
+def capitalized(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
 def number(value: float, digits: int = 3) -> str:
     return "n/a" if math.isnan(value) else f"{value:z.{digits}f}"
-
-
-def signed(difference: Interval) -> str:
-    estimate, low, high = difference
-    if low is None or high is None:
-        return f"{estimate:+z.3f}"
-    return f"{estimate:+z.3f} [{low:+z.3f}, {high:+z.3f}]"
 
 
 def direction(difference: Interval) -> str:
     estimate, low, high = difference
     if low is None or high is None:
         return "one seed, no interval"
-    if low <= 0 <= high:
+    if not is_clear(difference):
         return "no clear difference"
     return "higher" if estimate > 0 else "lower"
 
 
-def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
+def headline(arms: list[Arm]) -> Table:
     columns = measures(arms)
     rows = []
     for arm in arms:
         is_stale = any(outcome.job.stale for outcome in arm.outcomes)
+        cells = {
+            "arm": f"{arm.label} (stale)" if is_stale else arm.label,
+            "seeds": f"{len(arm.finished)}/{len(arm.chosen)}",
+            "perplexity at 1x": number(perplexity(arm.mean(arm.loss_key(1))), 2),
+            **{name: number(arm.mean(key(arm))) for name, key in columns.items()},
+        }
+        rows.append(list(cells.values()))
+    return [list(cells), *rows]
+
+
+def details(arms: list[Arm], parameters: dict[str, int]) -> Table:
+    rows = []
+    for arm in arms:
         cropped = arm.by_x("length", "crop")
         cells = {
-            "arm": f"{arm.name} (stale)" if is_stale else arm.name,
-            "seeds": f"{len(arm.finished)}/{len(arm.chosen)}",
-            **{name: number(arm.mean(key(arm))) for name, key in columns.items()},
-            "holds to": str(arm.holds_to() or "n/a"),
-            "crop, longest": number(cropped.iloc[-1]) if len(cropped) else "n/a",
-            "recall inside": number(arm.recall_inside(), 2),
-            "recalls to": str(arm.recalls_to() or "n/a"),
+            "arm": arm.label,
+            "max stable context": str(arm.holds_to() or "n/a"),
+            "loss with truncation": number(cropped.iloc[-1]) if len(cropped) else "n/a",
+            "recall within 1x": number(arm.recall_inside(), 2),
+            "max recall distance": str(arm.recalls_to() or "n/a"),
             "parameters": f"{parameters[arm.name]:,}" if arm.name in parameters else "n/a",
             "tokens/s": f"{arm.metrics['tokens_per_sec'].median():,.0f}" if "tokens_per_sec" in arm.metrics else "n/a",
         }
@@ -89,12 +104,13 @@ def headline(arms: list[Arm], parameters: dict[str, int]) -> Table:
     return [list(cells), *rows]
 
 
-def comparison(arms: list[Arm], baseline: Arm, key: Measure) -> Table:
-    rows = [["arm", "mean", "Δ vs baseline [95%]", "verdict", "by seed"]]
-    tasks = [arm.task for arm in arms]
-    for arm in sorted(arms, key=lambda arm: tasks.index(arm.task)):
+def comparison(arms: list[Arm], key: Measure) -> Table:
+    """Each arm follows the others that share its baseline."""
+    rows = [["arm", "mean", "Δ vs baseline [95% CI]", "verdict", "by seed"]]
+    groups = [(arm.level, arm.task) for arm in arms]
+    for arm in sorted(arms, key=lambda arm: groups.index((arm.level, arm.task))):
         values = arm.by_seed(key(arm))
-        other = baseline_of(arm, arms, baseline)
+        other = baseline_of(arm, arms)
         difference = paired(arm, key(arm), other, key(other))
         if values.empty:
             words = ["", next(iter(arm.select(*key(arm))["note"]), "no result")]
@@ -104,22 +120,37 @@ def comparison(arms: list[Arm], baseline: Arm, key: Measure) -> Table:
             words = ["", "not comparable"]
         else:
             words = [signed(difference), direction(difference)]
-        rows.append([arm.name, number(values.mean()), *words, ", ".join(map(number, values))])
+        rows.append([arm.label, number(values.mean()), *words, ", ".join(map(number, values))])
+    return rows
+
+
+def sweep_table(sweep: Sweep, key: Measure) -> Table:
+    """The means, each with its rank among those of its column."""
+    rankings = {value: ranking(sweep, value, key) for value in sweep.values}
+    rows = [["arm", *(in_words({sweep.axis: value}) for value in sweep.values)]]
+    for line in sweep.lines:
+        cells = []
+        for value, ranked in rankings.items():
+            arm = line.arms.get(value)
+            mean = number(arm.mean(key(arm))) if arm else ""
+            has_rank = line.label in ranked and len(ranked) > 1
+            cells.append(f"{mean} ({ranked.index(line.label) + 1})" if has_rank else mean)
+        rows.append([line.label, *cells])
     return rows
 
 
 def crop_table(arms: list[Arm]) -> Table:
     """The loss under a long context minus that under crop, which is the loss at 1x."""
-    rows = [["arm", *(f"Δ vs crop at {times}x" for times in (2, 4, 8, 16))]]
+    rows = [["arm", *(f"Δ vs truncation at {times}x" for times in (2, 4, 8, 16))]]
     for arm in arms:
         differences = [paired(arm, arm.loss_key(times), arm, arm.loss_key(1)) for times in (2, 4, 8, 16)]
-        rows.append([arm.name, *(signed(difference) if difference else "n/a" for difference in differences)])
+        rows.append([arm.label, *(signed(difference) if difference else "n/a" for difference in differences)])
     return rows
 
 
 def by_x_table(arms: list[Arm], probe: str) -> Table:
     xs = sorted({x for arm in arms for x in arm.by_x(probe).index})
-    body = [[arm.name, *map(number, arm.by_x(probe).reindex(xs))] for arm in arms]
+    body = [[arm.label, *map(number, arm.by_x(probe).reindex(xs))] for arm in arms]
     return [[f"{TITLES[probe][1]}:", *map(str, xs)], *body]
 
 
@@ -129,7 +160,7 @@ def tuning_table(arms: list[Arm]) -> Table:
     for arm in arms:
         losses = {key: "failed" if math.isinf(loss) else number(loss) for key, loss in arm.tuning.items()}
         chosen = f"{arm.learning_rate} (at the edge)" if arm.at_edge else str(arm.learning_rate)
-        rows.append([arm.name, *(losses.get(learning_rate, "") for learning_rate in learning_rates), chosen])
+        rows.append([arm.label, *(losses.get(learning_rate, "") for learning_rate in learning_rates), chosen])
     return rows
 
 
@@ -138,5 +169,5 @@ def extension_table(arms: list[Arm], key: Measure) -> Table:
     rows = [["arm", *methods]]
     for arm in arms:
         probe, _, x = key(arm)
-        rows.append([arm.name, *(number(arm.mean((probe, method, x))) for method in methods)])
+        rows.append([arm.label, *(number(arm.mean((probe, method, x))) for method in methods)])
     return rows

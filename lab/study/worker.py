@@ -18,6 +18,7 @@ from lab.probes.store import FORMAT_VERSION
 from lab.provenance import probing_origin
 from lab.settings import Settings
 from lab.study.job import current_rows
+from lab.study.tracking import log_headline
 
 # The new process reads where to import from, and then its task. multiprocessing would run the user's script again.
 READ_AND_RUN = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer).run()"
@@ -75,4 +76,5 @@ class Task:
                 os.dup2(log.fileno(), sys.stdout.fileno())
                 os.dup2(log.fileno(), sys.stderr.fileno())
             rows = self.scripts.evaluate(self.folder, options=self.probing)
+            log_headline(self.settings, rows)
             write_json(self.rows_file, {"format_version": FORMAT_VERSION, "origin": origin, "rows": rows})

@@ -8,6 +8,7 @@ from data.errors import UserError
 from lab.cli import command
 from lab.files import write_text
 from lab.inference.generate import short_sample
+from lab.probes.headline import headline_values
 from lab.probes.inputs import ProbeInput, choose_lengths, supported
 from lab.probes.length import length
 from lab.probes.options import SAMPLES
@@ -53,7 +54,8 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
     probe = affordable_input(model, experiment)
     measured = {row.x: row for row in length(probe)} if probe else {}
 
-    lines = ["Loss on the same held-out targets, in nats a token, with 95% intervals:"]
+    lines = ["Loss on the same held-out targets, in nats per token, with 95% intervals:"]
+    rows = list(measured.values())
     record = {}
     for times in TIMES:
         x = times * settings.block_size
@@ -66,9 +68,11 @@ def summarize(model: GPT, experiment: Experiment, tracker: Tracker) -> str:
         [shuffled] = order(probe, ["shuffle"], most_intact=1)
         lines.append(f"Shuffling all but the nearest word adds {cell(shuffled)}  {shuffled.note}".rstrip())
         record["summary/shuffle_cost"] = shuffled.value
+        rows.append(shuffled)
     line = {"iter": settings.max_iters} | {key: value for key, value in record.items() if value is not None}
     write_text(Path(settings.out_dir, "summary.jsonl"), json.dumps(line) + "\n")
     tracker.log(line)
+    tracker.set_summary(headline_values(rows, settings.block_size))
 
     if documents and not experiment.corpus.own_split:
         start = experiment.corpus.tokenizer.decode(documents[0][:80].tolist())[:70]

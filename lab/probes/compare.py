@@ -1,0 +1,167 @@
+"""Several models' rows side by side, each with its paired difference from the first model's."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data.cache import digest
+from lab.probes.plots import SHOWN_VARIANT, Curve, Point, as_points, probe_figure
+from lab.probes.rows import TITLES, Key, Row
+from lab.probes.stats import Interval, bootstrap
+from lab.probes.store import results_folder
+from lab.probes.styles import Style, display_name, distinct_styles
+from lab.probes.tables import cell, signed
+from lab.probes.together import LoadedRun
+from lab.settings import folder_name
+
+
+@dataclass
+class Column:
+    """One run's results."""
+
+    run: LoadedRun
+    label: str
+    style: Style
+    rows: dict[Key, Row]
+    differences: dict[Key, Interval]  # from the first run's rows, where both scored the same targets
+
+
+def short_names(runs: Sequence[LoadedRun]) -> list[str]:
+    """Without the folders that all share: ckpt-100 and ckpt-200. A run that is given again gets a number."""
+    paths = [Path(run.name).parts or (".",) for run in runs]
+    n_shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))
+    names = [Path(*parts[n_shared:]).as_posix().removesuffix(".pt") for parts in paths]
+    return [f"{name} #{i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def comparison_folder(runs: Sequence[LoadedRun]) -> Path:
+    """Beside the first run's own results, and another for any other list of runs."""
+    first, *others = runs
+    paths = [run.name if run.name.startswith("hf:") else os.path.abspath(run.name) for run in runs]
+    name = folder_name(["vs", *(Path(run.name).stem for run in others)], {})
+    return results_folder(first.name) / first.text.name / f"{name}-{digest(paths)[:6]}"
+
+
+def why_incomparable(run: LoadedRun, first: LoadedRun) -> str:
+    if not run.shares_tokens_with(first):
+        return (
+            f"{run.name} and {first.name} have different tokenizers, so their losses per token are not comparable, "
+            "and no difference is given. Across tokenizers, compare the validation loss in bits per byte."
+        )
+    if run.model.config.causal != first.model.config.causal:
+        return f"{run.name} and {first.name} have different objectives, so their rows are not comparable."
+    return ""
+
+
+def difference(row: Row, first: Row) -> Interval | None:
+    """row - first, paired by document or window. None unless both scored the same targets."""
+    if row.value is None or first.value is None or row.targets != first.targets:
+        return None
+    if row.totals is None or first.totals is None:  # a single value, such as a text's loss
+        return row.value - first.value, None, None
+    if row.totals.counts.tolist() != first.totals.counts.tolist():  # other tokens of the same windows
+        return None
+    return bootstrap(row.totals.sums - first.totals.sums, row.totals.counts)
+
+
+def compare(runs: Sequence[LoadedRun], rows_by_run: Sequence[Sequence[Row]]) -> list[Column]:
+    encodings = [run.encoding for run in runs]
+    columns: list[Column] = []
+    for run, label, style, rows in zip(runs, short_names(runs), distinct_styles(encodings), rows_by_run):
+        if label == run.encoding:
+            label = display_name(run.encoding)
+        elif len(set(encodings)) > 1:
+            label = f"{display_name(run.encoding)}: {label}"
+        differences = {}
+        if columns and not why_incomparable(run, runs[0]):
+            for row in rows:
+                first = columns[0].rows.get(row.key)
+                if first and (found := difference(row, first)):
+                    differences[row.key] = found
+        columns.append(Column(run, label, style, {row.key: row for row in rows}, differences))
+    return columns
+
+
+def as_records(columns: Sequence[Column]) -> list[dict[str, Any]]:
+    records = []
+    for column in columns:
+        for key, row in column.rows.items():
+            record = {"run": column.run.name} | row.record()
+            if column is not columns[0]:
+                interval = column.differences.get(key, (None, None, None))
+                record |= dict(zip(("delta", "delta_low", "delta_high"), interval))
+            records.append(record)
+    return records
+
+
+def as_table(columns: Sequence[Column]) -> list[list[str]]:
+    """A line for each probe, variant and x at which any run has a value."""
+    first, *others = columns
+    header = ["probe", "variant", "x", "unit", first.label]
+    for column in others:
+        header += [column.label, f"Δ vs {first.label} [95% CI]"]
+    units = {key: row.unit for column in columns for key, row in column.rows.items() if row.value is not None}
+    keys = [key for key in units if key[0] != "verdict"]  # which is in words, among the remarks
+    variants = list(dict.fromkeys(key[:2] for key in keys))
+
+    lines = [header]
+    for key in sorted(keys, key=lambda key: (variants.index(key[:2]), key[2])):
+        probe, variant, x = key
+        line = [probe, repr(variant) if probe == "text" else variant, str(x), units[key], cell(first.rows.get(key))]
+        for column in others:
+            line.append(cell(column.rows.get(key)))
+            line.append(signed(column.differences[key]) if key in column.differences else "n/a")
+        lines.append(line)
+    return lines
+
+
+def remarks(columns: Sequence[Column]) -> Iterator[str]:
+    """Each run's verdict and notes, and the reason for each missing difference."""
+    first = columns[0]
+    for column in columns:
+        for row in column.rows.values():
+            if row.probe == "verdict":
+                yield f"{column.label} ({row.variant}) {row.note}."
+            elif row.note:
+                yield f"{column.label}, {row.probe}: {row.note}."
+    for column in columns[1:]:
+        if reason := why_incomparable(column.run, first.run):
+            yield reason
+            continue
+        for key, row in column.rows.items():
+            both_scored = row.value is not None and key in first.rows and first.rows[key].value is not None
+            if both_scored and key not in column.differences:
+                yield f"{column.label}, {row.probe}: where it scored other targets than {first.label}, there is no Δ."
+
+
+def draw_comparison(columns: Sequence[Column], folder: Path) -> None:
+    """A figure for each probe, with the runs that scored the first one's targets, above their differences from it."""
+    first = columns[0]
+    for probe, (_, x_name) in TITLES.items():
+        scored = [row for row in first.rows.values() if row.probe == probe and row.value is not None]
+        if not scored or not x_name or probe in ("text", "tuning"):
+            continue
+        variants = [row.variant for row in scored]
+        usual = SHOWN_VARIANT.get(probe, "plain")
+        variant = usual if usual in variants else variants[0]
+
+        curves = []
+        differences = []
+        for column in columns:
+            rows = [row for row in column.rows.values() if (row.probe, row.variant) == (probe, variant)]
+            gaps = [Point(row.x, *column.differences[row.key]) for row in rows if row.key in column.differences]
+            if gaps:
+                differences.append(Curve(column.label, column.style, gaps))
+            if gaps or column is first:
+                curves.append(Curve(column.label, column.style, as_points(rows)))
+        if not differences:
+            continue
+        if chance := as_points([row for row in scored if row.variant == "chance"]):
+            curves.append(Curve("chance", first.style, chance))
+        block_sizes = {column.run.model.config.block_size for column in columns}
+        block_size = block_sizes.pop() if len(block_sizes) == 1 else None
+        subtitle = "" if variant == usual else f"with {variant}"
+        path = folder / f"comparison-{probe}.png"
+        probe_figure(probe, curves, scored[0].unit, block_size, path, subtitle, differences)
