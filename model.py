@@ -9,7 +9,7 @@ A slot is a token's place in the sequence. Masks follow slots; encodings follow 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,11 +17,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import posenc
 from posenc import Shape
 
+Span = tuple[int, int, int, int]  # the queries in slots start..stop, and the keys in key_start..key_stop
+
 CHUNK = 512  # queries at a time under a bias or a window, which keeps memory linear in length
+SHORT = 256  # up to this many keys, training may keep every score for the backward pass
 
 
 @dataclass
@@ -85,8 +89,6 @@ class Attention(nn.Module):
         q = self.q(x).view(B, T, -1, D)
         k = self.k(x).view(B, T, -1, D)
         v = self.v(x).view(B, T, -1, D)
-        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # a CPU's attention kernel is far slower in 16 bits
-            q, k, v = q.float(), k.float(), v.float()
         if self.qk_norm:  # bounds the logits, which allows high learning rates
             q = torch.layer_norm(q, (D,)).type_as(v)
             k = torch.layer_norm(k, (D,)).type_as(v)
@@ -108,8 +110,7 @@ class Attention(nn.Module):
             q = ctx.encoding.scale_queries(q, ctx.keys_seen(), self.layer)
         if ctx.config.logn:
             q = sharpen(q, ctx)
-        widened = k.size(-1) > D
-        if widened:  # by the encoding, and the fused kernels want v as wide as q and k
+        if k.size(-1) > D:  # the encoding has widened q and k, and the fused kernels want v as wide
             v = F.pad(v, (0, k.size(-1) - D))
         if ctx.cache is not None:
             k, v, state = join_cache(k, v, state, ctx, self.layer)
@@ -117,9 +118,9 @@ class Attention(nn.Module):
             q = q[:, :, -last:]
 
         dropout = ctx.config.dropout if self.training else 0.0
-        with torch.autocast("cpu", enabled=False):
-            y = attend(q, k, v, state, ctx, self.layer, dropout)
-        if widened:
+        with torch.autocast(x.device.type, enabled=False):  # each path chooses its own precision
+            y = attend(q, k, v, state, ctx, self.layer, dropout).type_as(v)
+        if y.size(-1) > D:
             y = y[..., :D]
         return self.out(y.transpose(1, 2).reshape(B, -1, C))
 
@@ -141,7 +142,7 @@ class MLP(nn.Module):
         elif self.kind == "gelu_exact":
             h = F.gelu(h)
         else:
-            h = F.relu(h).square()
+            h = SquaredReLU.apply(h)
         return self.out(h)
 
 
@@ -217,7 +218,7 @@ class GPT(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """(..., C) -> (..., V). Apart from `hidden`, so that callers can pay for only the logits that they need."""
         head = self.embed if self.head is None else self.head
-        if self.training and x.is_cuda:
+        if self.training and not x.is_cpu:
             return padded_linear(self.norm(x), head.weight)
         return F.linear(self.norm(x), head.weight)
 
@@ -300,11 +301,8 @@ class Context:
         slots = torch.arange(S - T, S, device=self.pos.device)
         return posenc.count_visible(slots, S, self.config.causal, self.window)
 
-    def chunks(self, T: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-        """The queries in slots start..stop see the keys in key_start..key_stop.
-
-        The last and largest chunk comes first, so that the others reuse its memory.
-        """
+    def chunks(self, T: int, size: int) -> Iterator[Span]:
+        """`size` queries at a time, and the keys that they see. The largest is first, so the rest reuse its memory."""
         S = self.pos.size(1)
         window = self.window or S
         for start in reversed(range(S - T, S, size)):
@@ -318,13 +316,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, 
     """softmax(q.k / sqrt(D) + bias) v, by the fastest path that is right. The queries are the last T of S slots."""
     T, S = q.size(2), k.size(2)
     biased = ctx.encoding.uses("distance_bias")
+    decays = ctx.encoding.uses("log_decay")
     windowed = 0 < ctx.window < S
     misaligned = ctx.config.causal and 1 < T < S  # is_causal would take the first query for the first key
+    trains = q.requires_grad and ctx.cache is None
 
-    if ctx.encoding.general or (biased and not ctx.consecutive):
+    if ctx.encoding.general or (biased and not ctx.consecutive) or (decays and not trains):
         return attend_generally(q, k, v, state, ctx, layer, dropout)
+    if decays:
+        q, k, v = carry_decay(q, k, v, state, ctx, layer)
+    if not q.is_cpu:  # most of a GPU's fused kernels cannot share keys among heads
+        k, v = one_per_head(k, q), one_per_head(v, q)
+    elif q.itemsize == 2 and S <= SHORT:
+        return attend_by_products(q, k, v, ctx, layer, dropout)
+    elif q.itemsize == 2:  # a CPU's fused kernel is far slower in 16 bits
+        q, k, v = q.float(), k.float(), v.float()
+
     if biased or windowed or misaligned:
-        if ctx.flex and not dropout:
+        if ctx.flex and not dropout and not decays:
             return attend_by_flex(q, k, v, ctx, layer)
         return attend_by_distance(q, k, v, ctx, layer, dropout)
 
@@ -358,25 +367,76 @@ def mask_from_row(row: Tensor, first: int, queries: int, keys: int) -> Tensor:
     return row[None, :, first : first + queries + keys - 1].unfold(-1, keys, 1)
 
 
-def attend_by_distance(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int, dropout: float) -> Tensor:
-    """The fused kernel, for a bias or a mask that depends on distance alone. Chunks keep its memory linear."""
-    T, S = q.size(2), k.size(2)
-    past = S - T
-    row = distance_row(q, k, ctx, layer).type_as(q)
-    options = kernel_options(q, k, ctx)
-    is_long = T >= 16 * CHUNK and not ctx.window  # then larger chunks let the kernel use its largest tiles
+def in_chunks(
+    attend_chunk: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, ctx: Context, size: int, most_kept: int
+) -> Tensor:
+    """`size` queries at a time, which keeps memory linear in length.
+
+    In training too: a chunk with more than `most_kept` keys saves nothing, and runs again in the backward pass.
+    """
+    past = k.size(2) - q.size(2)
     outputs: list[Tensor] = []
-    for start, stop, key_start, key_stop in ctx.chunks(T, 2 * CHUNK if is_long else CHUNK):
+    for span in ctx.chunks(q.size(2), size):
+        start, stop, key_start, key_stop = span
         queries = q[:, :, start - past : stop - past]
         keys = k[:, :, key_start:key_stop]
         values = v[:, :, key_start:key_stop]
-        mask = mask_from_row(row, S - stop + key_start, stop - start, key_stop - key_start)
-        if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask
-            y = F.scaled_dot_product_attention(queries.flip(2), keys, values, mask, dropout, **options).flip(2)
+        if torch.is_grad_enabled() and keys.size(2) > most_kept:
+            y = checkpoint(attend_chunk, queries, keys, values, span, use_reentrant=False)
         else:
-            y = F.scaled_dot_product_attention(queries, keys, values, mask.flip(2).contiguous(), dropout, **options)
+            y = attend_chunk(queries, keys, values, span)
         outputs.insert(0, y)
     return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+
+
+def attend_by_distance(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int, dropout: float) -> Tensor:
+    """The fused kernel, for a bias or a mask that depends on distance alone."""
+    T, S = q.size(2), k.size(2)
+    row = distance_row(q, k, ctx, layer)
+    options = kernel_options(q, k, ctx)
+
+    def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, span: Span) -> Tensor:
+        _, stop, key_start, _ = span
+        place = (S - stop + key_start, queries.size(2), keys.size(2))
+        if q.is_cpu and T > CHUNK:  # the CPU kernel reads the view in place, so reverse the queries, not the mask
+            mask = mask_from_row(row.type_as(q), *place)
+            return F.scaled_dot_product_attention(queries.flip(2), keys, values, mask, dropout, **options).flip(2)
+        mask = mask_from_row(row, *place).flip(2).contiguous()
+        mask = mask.type_as(q)  # last, so that the row's gradient is summed in float32
+        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, **options)
+
+    is_long = T >= 16 * CHUNK and not ctx.window  # then larger chunks let the kernel use its largest tiles
+    keeps_scores = q.is_cpu and row.requires_grad  # otherwise only the mask is kept, which all sequences share
+    return in_chunks(attend_chunk, q, k, v, ctx, 2 * CHUNK if is_long else CHUNK, SHORT if keeps_scores else 4 * CHUNK)
+
+
+def attend_by_products(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int, dropout: float) -> Tensor:
+    """For short texts in 16 bits on a CPU, where two plain products beat the fused kernel. The softmax is float32."""
+    T, S = q.size(2), k.size(2)
+    bias = mask_from_row(distance_row(q, k, ctx, layer), 0, T, S).flip(2)
+    logits = (q * ctx.encoding.shape.head_dim**-0.5) @ one_per_head(k, q).mT + bias
+    weights = F.dropout(logits.softmax(-1), dropout)
+    return weights.type_as(v) @ one_per_head(v, q)
+
+
+def carry_decay(
+    q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Put a decay into q and k, so that a fused kernel can train it: c_i - c_j is (c_i, 1) . (1, -c_j).
+
+    The running sum c grows with the text, so this needs float32. Scoring sums from each query back, which is exacter.
+    """
+    assert state is not None
+    log_decay = ctx.encoding.log_decay(state, layer)
+    assert log_decay is not None
+    c = log_decay.cumsum(-1) * ctx.encoding.shape.head_dim**0.5  # (B, H, S); the kernel's scale undoes the factor
+    one, zero = torch.ones_like(c), torch.zeros_like(c)  # a GPU wants channels in fours
+    q_channels = torch.stack((c, one, zero, zero), -1)[:, :, -q.size(2) :]
+    k_channels = torch.stack((one, -c, zero, zero), -1)
+    k, v = one_per_head(k, q), one_per_head(v, q)
+    q = torch.cat((q, q_channels), -1)  # which lifts 16 bits to float32
+    k = torch.cat((k, k_channels), -1)
+    return q, k, F.pad(v, (0, 4)).type_as(q)
 
 
 def attend_by_flex(q: Tensor, k: Tensor, v: Tensor, ctx: Context, layer: int) -> Tensor:
@@ -398,21 +458,15 @@ def attend_generally(
     q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, ctx: Context, layer: int, dropout: float
 ) -> Tensor:
     """For scores that no fused kernel can make: the encoding gives them, in float32, for a few queries at a time."""
-    T, S = q.size(2), k.size(2)
-    past = S - T
-    groups = q.size(1) // k.size(1)
-    if groups > 1:
-        k = k.repeat_interleave(groups, 1)
-        v = v.repeat_interleave(groups, 1)
-    size = min(CHUNK, max(16, 2**21 // S))  # about two million scores a head
-    outputs: list[Tensor] = []
-    for start, stop, key_start, key_stop in ctx.chunks(T, size):
+
+    def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, span: Span) -> Tensor:
+        start, stop, key_start, key_stop = span
         query_slots = torch.arange(start, stop, device=q.device)
         key_slots = torch.arange(key_start, key_stop, device=q.device)
         visible = ctx.visible(query_slots[:, None] - key_slots)
         chunk = posenc.Chunk(
-            q=q[:, :, start - past : stop - past].float(),
-            k=k[:, :, key_start:key_stop].float(),
+            q=queries.float(),
+            k=keys.float(),
             q_pos=ctx.pos[:, None, start:stop, None],
             k_pos=ctx.pos[:, None, None, key_start:key_stop],
             state=None if state is None else state[:, :, key_start:key_stop],
@@ -420,9 +474,10 @@ def attend_generally(
         )
         with torch.autocast(q.device.type, enabled=False):
             weights = ctx.encoding.score(chunk, layer).masked_fill(~visible, -math.inf).softmax(-1)
-        weights = F.dropout(weights, dropout).type_as(v)
-        outputs.insert(0, weights @ v[:, :, key_start:key_stop])
-    return torch.cat(outputs, 2)
+        return F.dropout(weights, dropout).type_as(values) @ values
+
+    size = min(CHUNK, max(16, 2**21 // k.size(2)))  # about two million scores a head
+    return in_chunks(attend_chunk, q, one_per_head(k, q), one_per_head(v, q), ctx, size, SHORT)
 
 
 def sharpen(q: Tensor, ctx: Context) -> Tensor:
@@ -500,6 +555,12 @@ def join_cache(
 # ---------------------------------------------------------------------------------------------------- small helpers
 
 
+def one_per_head(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, repeated for the query heads that share them."""
+    groups = q.size(1) // x.size(1)
+    return x.repeat_interleave(groups, 1) if groups > 1 else x
+
+
 def narrower(window: int, other: int) -> int:
     """Of two windows, where 0 is none."""
     return min(window, other) if window and other else window or other
@@ -521,6 +582,21 @@ def check_positions(encoding: posenc.Encoding, pos: Tensor, past: int, consecuti
         inside = bool(pos.min() >= 0 and pos.max() < encoding.max_length)
     if not inside:
         raise posenc.EncodingError(f"{encoding.name} has only {encoding.max_length} positions")
+
+
+class SquaredReLU(torch.autograd.Function):
+    """relu(h)^2. Autograd's own backward pass takes four passes over the model's largest tensor, and this takes one."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor) -> Tensor:
+        positive = h.relu()
+        ctx.save_for_backward(positive)
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        [positive] = ctx.saved_tensors
+        return torch.addcmul(gradient.new_zeros(()), gradient, positive, value=2)
 
 
 def padded_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -90,13 +90,14 @@ def sinusoidal(n: int, d: int, base: float = 10000.0, layout: str = "interleaved
 def apply_rope(x: Tensor, angles: Tensor, layout: str = "interleaved") -> Tensor:
     """Turn each pair of channels of x (..., T, D) by its angle (T, D/2)."""
     cos, sin = angles.cos(), angles.sin()
-    if layout == "interleaved" and x.dtype == torch.float32 and x.is_cpu and not torch.compiler.is_compiling():
+    if layout == "interleaved" and x.dtype != torch.float64 and x.is_cpu and not torch.compiler.is_compiling():
         # As complex numbers this is one pass over x instead of seven. The compiler fuses the real form by itself.
-        offsets = (*x.stride()[:-1], x.storage_offset())
-        if x.stride(-1) != 1 or any(offset % 2 for offset in offsets):  # a complex view needs aligned pairs
-            x = x.clone(memory_format=torch.contiguous_format)
-        pairs = torch.view_as_complex(x.view(*x.shape[:-1], x.size(-1) // 2, 2))
-        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).float()
+        real = x.float()
+        offsets = (*real.stride()[:-1], real.storage_offset())
+        if real.stride(-1) != 1 or any(offset % 2 for offset in offsets):  # a complex view needs aligned pairs
+            real = real.clone(memory_format=torch.contiguous_format)
+        pairs = torch.view_as_complex(real.view(*x.shape[:-1], x.size(-1) // 2, 2))
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).type_as(x)
     a, b = x.chunk(2, -1) if layout == "half" else x.unflatten(-1, (-1, 2)).unbind(-1)
     return join_pairs(a * cos - b * sin, a * sin + b * cos, layout).type_as(x)
 
@@ -118,6 +119,12 @@ def t5_bucket(distance: Tensor, n_buckets: int = 32, max_distance: int = 128, ca
     logarithmic = exact + (share * (n_buckets - exact)).long()
     bucket = torch.where(n < exact, n, logarithmic).clamp(max=n_buckets - 1)
     return bucket if causal else bucket + n_buckets * (distance < 0)
+
+
+def total(terms: list[Tensor | None]) -> Tensor | None:
+    """The sum of those that are there, if any is."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
 
 
 def is_visible(n: Tensor, causal: bool, window: int) -> Tensor:
@@ -239,15 +246,24 @@ class Encoding(nn.Module):
         return None
 
     def state(self, x: Tensor, layer: int) -> Tensor | None:
-        """Per-token state (B, H, T, any) from the layer's input (B, T, C), cached and passed to `bias`."""
+        """Per-token state (B, H, T, any) from the layer's input (B, T, C), cached and passed to the next two."""
+        return None
+
+    def log_decay(self, state: Tensor, layer: int) -> Tensor | None:
+        """(B, H, S) from that state, for a causal bias that is its sum over t = j+1..i. It trains fused."""
         return None
 
     def bias(self, c: Chunk, layer: int) -> Tensor | None:
-        """Any bias that broadcasts to (B, H, T, S)."""
-        bias = self.distance_bias(c.distance.flatten(), layer)
-        if bias is None:
-            return None
-        return bias.unflatten(1, c.distance[:, 0].shape).transpose(0, 1)  # (H, B * T * S) -> (B, H, T, S)
+        """Any bias that broadcasts to (B, H, T, S). By default, that of `distance_bias` and `log_decay`."""
+        terms: list[Tensor | None] = []
+        by_distance = self.distance_bias(c.distance.flatten(), layer)
+        if by_distance is not None:
+            terms.append(by_distance.unflatten(1, c.distance[:, 0].shape).transpose(0, 1))  # from (H, B * T * S)
+        decay = None if c.state is None else self.log_decay(c.state, layer)
+        if decay is not None:
+            after = decay.flip(-1).cumsum(-1).flip(-1) - decay  # summed from the end, so that near keys stay precise
+            terms.append(after[:, :, None, :] - after[:, :, -c.q.size(2) :, None])
+        return total(terms)
 
     def score(self, c: Chunk, layer: int) -> Tensor:
         """The (B, H, T, S) logits before the mask, for an encoding that reads or replaces q.k itself."""
@@ -277,7 +293,7 @@ class Encoding(nn.Module):
         causal, window = self.shape.causal, self.attention_window
         q, k = self.rotate(q, k, pos, layer)
         q = self.scale_queries(q, count_visible(slots, T, causal, window), layer)
-        if not (self.general or self.uses("distance_bias") or window):
+        if not (self.general or self.uses("distance_bias") or self.uses("log_decay") or window):
             return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=D**-0.5)
 
         state = None if x is None else self.state(x, layer)
@@ -836,11 +852,8 @@ class Fox(Encoding):
         gate_logits = F.linear(x, self.w[layer]).float() + self.c[layer]  # (B, T, H)
         return F.logsigmoid(gate_logits).mT[..., None]
 
-    def bias(self, c: Chunk, layer: int) -> Tensor:
-        assert c.state is not None
-        log_f = c.state[..., 0]
-        after = log_f.flip(-1).cumsum(-1).flip(-1) - log_f  # summed from the end, so that near keys stay precise
-        return after[:, :, None, :] - after[:, :, -c.q.size(2) :, None]
+    def log_decay(self, state: Tensor, layer: int) -> Tensor:
+        return state[..., 0]
 
 
 @register("stickbreaking")
@@ -990,6 +1003,10 @@ class Sum(Combination):
         states = [member.state(x, layer) for member, width in zip(self.members, self.state_widths) if width]
         return torch.cat(states, -1) if states else None
 
+    def log_decay(self, state: Tensor, layer: int) -> Tensor | None:
+        own_states = state.split(self.state_widths, -1)
+        return total([member.log_decay(own, layer) for member, own in zip(self.members, own_states)])
+
     def own_chunks(self, c: Chunk) -> list[Chunk]:
         """The chunk for each part, with that part's own state."""
         if c.state is None:
@@ -1009,11 +1026,6 @@ class Sum(Combination):
         logits = total(terms)
         assert logits is not None
         return logits
-
-
-def total(terms: list[Tensor | None]) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
 
 
 class ByLayer(Combination):
@@ -1047,6 +1059,9 @@ class ByLayer(Combination):
 
     def state(self, x: Tensor, layer: int) -> Tensor | None:
         return self.in_layer(layer).state(x, layer)
+
+    def log_decay(self, state: Tensor, layer: int) -> Tensor | None:
+        return self.in_layer(layer).log_decay(state, layer)
 
     def bias(self, c: Chunk, layer: int) -> Tensor | None:
         return self.in_layer(layer).bias(c, layer)

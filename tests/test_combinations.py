@@ -103,7 +103,7 @@ def test_layers_that_can_use_the_fused_kernel_do(spec, monkeypatch):
     model = randomised(spec)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
     model(IDX)
-    assert len(calls) == 2 - spec.count("fox")
+    assert len(calls) == 2
 
 
 def test_an_extension_method_acts_on_each_part_that_takes_it():

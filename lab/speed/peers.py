@@ -91,14 +91,14 @@ def hf_llama(config: GPTConfig) -> Any:
     return LlamaForCausalLM(theirs)
 
 
-def our_optimizers(peer: nn.Module, settings: Settings) -> list[torch.optim.Optimizer]:
+def our_optimizers(peer: nn.Module, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
     matrices, others = [], []
     for name, parameter in peer.named_parameters():
         if ".layers." in name and parameter.ndim == 2:
             matrices.append(parameter)
         else:
             others.append(parameter)
-    return make_optimizers(settings, matrices, [(others, settings.head_lr_scale)])
+    return make_optimizers(settings, matrices, [(others, settings.head_lr_scale)], dtype)
 
 
 def shared_dtype(device: torch.device) -> torch.dtype:

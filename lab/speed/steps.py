@@ -27,7 +27,10 @@ def steps(
 
     def step(model: nn.Module, **options: bool) -> Callable[[], None]:
         model.to(device)
-        optimizers = optimizers_for(model, settings) if isinstance(model, GPT) else our_optimizers(model, settings)
+        if isinstance(model, GPT):
+            optimizers = optimizers_for(model, settings, shared_dtype(device))
+        else:
+            optimizers = our_optimizers(model, settings, shared_dtype(device))
         forward: Callable[..., Tensor] = torch.compile(model) if device.type == "cuda" else model
         return partial(training_step, partial(forward, **options), optimizers, x, y)
 

@@ -18,12 +18,11 @@ QUICK = [(8.0172, -22.941, 16.6113), (3.6119, -2.6521, 0.5123), (2.661, -1.9451,
 USUAL = [(3.4445, -4.7750, 2.0315)] * 5
 
 
-def orthogonalize(x: Tensor) -> Tensor:
+def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Bring the singular values of a batch of wide matrices (N, rows, columns) near 1."""
     small = x.size(1) <= 256
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    if x.is_cuda and not small and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+    x = x.to(dtype)
     for i, (a, b, c) in enumerate(QUICK if small else USUAL):
         gram = x @ x.mT
         if i == 0:  # the Gram matrix's norm is a tighter bound on the largest singular value
@@ -38,11 +37,19 @@ def orthogonalize(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum whose update is orthogonalised (Jordan et al. 2024).
 
-    torch.optim.Muon works in bfloat16, which a CPU emulates slowly, and on one matrix at a time.
+    torch.optim.Muon takes one matrix at a time, and always works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32  # float16 lacks the range
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -52,7 +59,7 @@ class Muon(torch.optim.Optimizer):
                 by_shape[min(weight.shape), max(weight.shape)].append(weight)
             for weights in by_shape.values():
                 updates = torch.stack([wide(self.look_ahead(weight, group["momentum"])) for weight in weights])
-                for weight, update in zip(weights, orthogonalize(updates)):
+                for weight, update in zip(weights, orthogonalize(updates, self.dtype)):
                     if group["weight_decay"]:
                         weight.mul_(1 - group["lr"] * group["weight_decay"])
                     tallness = max(weight.size(0) / weight.size(1), 1)
@@ -73,14 +80,14 @@ def wide(matrix: Tensor) -> Tensor:
 
 
 def make_optimizers(
-    settings: Settings, matrices: list[nn.Parameter], others: list[tuple[list[nn.Parameter], float]]
+    settings: Settings, matrices: list[nn.Parameter], others: list[tuple[list[nn.Parameter], float]], dtype: torch.dtype
 ) -> list[torch.optim.Optimizer]:
     """`others` pairs the remaining parameters with their learning rates, as multiples of learning_rate."""
     peak = settings.learning_rate
     groups: list[dict[str, Any]] = [{"params": params, "lr": peak * scale} for params, scale in others if params]
     optimizers: list[torch.optim.Optimizer] = []
     if settings.optimizer == "muon":
-        optimizers.append(Muon(matrices, peak, settings.momentum, settings.weight_decay))
+        optimizers.append(Muon(matrices, peak, settings.momentum, settings.weight_decay, dtype))
     else:
         groups.append({"params": matrices, "lr": peak, "weight_decay": settings.weight_decay})
     betas = (settings.beta1, settings.beta2)
@@ -91,7 +98,7 @@ def make_optimizers(
     return optimizers
 
 
-def optimizers_for(model: GPT, settings: Settings) -> list[torch.optim.Optimizer]:
+def optimizers_for(model: GPT, settings: Settings, dtype: torch.dtype = torch.float32) -> list[torch.optim.Optimizer]:
     matrices = [p for p in model.blocks.parameters() if p.ndim == 2]
     head_and_vectors = [
         p
@@ -103,7 +110,7 @@ def optimizers_for(model: GPT, settings: Settings) -> list[torch.optim.Optimizer
         *((list(part.parameters()), settings.embedding_lr_scale * part.lr_scale) for part in model.posenc.simple_parts),
         (head_and_vectors, settings.head_lr_scale),
     ]
-    return make_optimizers(settings, matrices, others)
+    return make_optimizers(settings, matrices, others, dtype)
 
 
 class Optimizer:
@@ -113,7 +120,7 @@ class Optimizer:
         self.parameters = list(model.parameters())
         self.device = model.device
         self.grad_clip = settings.grad_clip or math.inf
-        self.parts = optimizers_for(model, settings)
+        self.parts = optimizers_for(model, settings, dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self.all_finite = torch.ones((), dtype=torch.bool, device=self.device)  # read seldom: that stalls a GPU
 
