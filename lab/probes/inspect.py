@@ -15,6 +15,8 @@ from lab.probes.inputs import ProbeInput, longest
 from lab.probes.rows import Row
 from lab.probes.styles import numbered_style
 
+ATTENTION_HOOKS = ("mix_keys", "rotate", "scale_queries", "distance_bias", "log_decay")
+
 
 @torch.no_grad()
 def inspect(probe: ProbeInput, folder: Path) -> Iterator[Row]:
@@ -50,7 +52,7 @@ def draw_all(probe: ProbeInput, folder: Path) -> Iterator[Row]:
     inputs, _ = probe.spans(probe.samples, size, apart=size).examples(model)
     attention_picture(internals.attention_by_distance(model, torch.from_numpy(inputs)), folder)
     first = encoding.in_layer(0)
-    if is_added and (first.general or any(map(first.uses, ("mix_keys", "rotate", "scale_queries", "distance_bias")))):
+    if is_added and (first.general or any(map(first.uses, ATTENTION_HOOKS))):
         yield Row("inspect", "terms", 0, note=f"{first.name} also acts inside attention, so the score has more terms")
     elif is_added:
         terms = internals.four_terms(model, torch.from_numpy(inputs[0, :64]))

@@ -10,8 +10,8 @@ from lab.probes.rows import Row
 BROKEN = 0.1  # nats above the loss at the training length
 RULE = (
     f"A model breaks at the first context length where its loss is over {BROKEN} nats above that at the training "
-    f"length. Before that, it uses far context up to x tokens while it gains {ENOUGH} nats or more both on rare bigrams "
-    "that last occurred x / 2 to x tokens back (hits) and in recall at x / 2. "
+    f"length. Before that, it uses far context up to x tokens while it gains {ENOUGH} nats or more both on rare "
+    "bigrams that last occurred x / 2 to x tokens back (hits) and in recall at x / 2. "
     "One that does neither ignores far context."
 )
 Values = Mapping[int, float]  # by x, and NaN where not applicable

@@ -124,7 +124,7 @@ def caveats(arms: list[Arm], parameters: dict[str, int], tuned: bool) -> Iterato
         )
     else:
         yield "One seed gives no interval, so any difference here may be chance."
-    yield "A model that ignores its context is flat at every length. Only the recall and bigram probes show that it is used."
+    yield "A model that ignores its context is flat at every length. Only recall and hits show a use of far context."
     if tuned:
         yield "Each arm's learning rate was chosen on one half of the held-out text, and the probes read the other."
     else:

@@ -68,7 +68,7 @@ def training(study: Study, arms: list[Arm]) -> Iterator[str]:
     )
     if study.tunes:
         tried = listed(sorted({run.learning_rate for run in study.runs}))
-        yield f"Each arm's learning rate was chosen from {tried} on one half of the held-out text, and tested on the other."
+        yield f"Learning rates were chosen from {tried} on one half of the held-out text; results are on the other."
     if any(arm.settings.scaffold for arm in arms):
         yield (
             "To help them learn to copy, the first head was given the previous token's value, fading to nothing over "

@@ -50,7 +50,7 @@ class Insides:
 
 
 def write_report(study: Study, arms: list[Arm]) -> str:
-    """Writes results.csv, the report, its figures and tables, logs them to wandb, and returns the terminal's version."""
+    """Writes results.csv and the report, logs them to wandb, and returns the terminal's version."""
     write_text(study.folder / "results.csv", as_csv(arms))
     arms = [arm for level in by_level(arms) for arm in level]
     figures = study.folder / "figures"
