@@ -105,6 +105,7 @@ def attention_picture(weights: Tensor, folder: Path) -> None:
         for axes, layer in zip(grid.flat, layers):
             head_curves(axes, weights[layer].clamp(min=1e-5))
             axes.set(title=f"layer {layer + 1}", yscale="log", xscale="symlog", xlim=(0, None))
+            axes.update_datalim([(0, 0.1), (0, 1)])  # so that two ticks have labels
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")

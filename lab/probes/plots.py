@@ -16,6 +16,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patheffects import Normal
 from matplotlib.ticker import NullLocator
 
 from lab.files import replacing
@@ -23,10 +24,12 @@ from lab.probes.rows import TITLES, Row
 from lab.probes.styles import Style, numbered_style
 
 COLUMN = 3.3  # inches
-DPI = 240
+DPI = 200
 STYLE: Any = {
     "text.parse_math": False,  # a user's $ is text
-    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    # Text is drawn as outlines. Publishers refuse Type 3 fonts, and embedding TrueType doubles the time of a figure.
+    "path.effects": [Normal()],
+    "axes.titley": 1.0,  # or every drawing would measure the ticks again, to place the title
     "font.size": 7,
     "axes.titlesize": 8,
     "figure.titlesize": 8,
@@ -145,6 +148,30 @@ def choose_ticks(xs: list[float], log_x: bool) -> list[float]:
     return sorted(ticks)
 
 
+@contextmanager
+def curves_figure(
+    path: Path,
+    curves: Sequence[Curve],
+    x_name: str,
+    differences: Sequence[Curve] = (),
+    baseline: str = "",
+    **drawing: Any,
+) -> Iterator[Axes]:
+    """The axes that hold the curves. Any `differences` from the baseline go in a second panel, below them."""
+    n_panels = 2 if differences else 1
+    with figure(path, (n_panels, 1), height=1.2 + 1.2 * n_panels, sharey=False) as (_, grid):
+        top, bottom = grid[0, 0], grid[-1, 0]
+        if differences:
+            draw(bottom, differences, **drawing)
+            bottom.axhline(0, **GUIDE)
+            bottom.set_ylabel(textwrap.fill(f"Δ vs {baseline}", 24))
+            for line in bottom.lines:
+                line.set_label("")  # the top panel gives the legend, in its own order
+        draw(top, curves, **drawing)
+        bottom.set_xlabel(x_name)
+        yield top
+
+
 def probe_figure(
     probe: str,
     curves: Sequence[Curve],
@@ -154,24 +181,14 @@ def probe_figure(
     subtitle: str = "",
     differences: Sequence[Curve] = (),
 ) -> None:
-    """`differences` from the first curve go in a second panel."""
+    """`differences` are from the first curve."""
     title, x_name = TITLES[probe]
     if probe.startswith(("recall", "hits")) and unit != "accuracy":
         unit = "nats/token gained"
     counts_tokens = probe in ("length", "position", "chunked", "recall")
-    training_length = block_size if counts_tokens else None
-    n_panels = 2 if differences else 1
-    with figure(path, (n_panels, 1), height=1.2 + 1.2 * n_panels, sharey=False) as (_, grid):
-        axes, lowest = grid[0, 0], grid[-1, 0]
-        if differences:
-            draw(lowest, differences, probe != "decode", training_length)
-            lowest.axhline(0, **GUIDE)
-            lowest.set_ylabel(textwrap.fill(f"Δ vs {curves[0].label}", 24))
-            for line in lowest.lines:
-                line.set_label("")  # the upper panel gives the legend, in its own order
-        draw(axes, curves, probe != "decode", training_length)
-        axes.set(title=wrapped(f"{title}\n{subtitle}"), ylabel=unit)
-        lowest.set_xlabel(x_name)
+    drawing = {"log_x": probe != "decode", "training_length": block_size if counts_tokens else None}
+    with curves_figure(path, curves, x_name, differences, curves[0].label, **drawing) as axes:
+        axes.set(title=wrapped(f"{title}\n{subtitle}"), ylabel="fraction of sentences" if unit == "share" else unit)
         bottom, top = axes.get_ylim()
         if unit in ("share", "accuracy"):
             axes.set_ylim(-0.02, 1.02)

@@ -50,7 +50,7 @@ TITLES = {
     "order": ("Rise in loss when the rest of the context is reordered", "nearest words left intact"),
     "pairs": ("Real sentence preferred to one with two words exchanged", "distance between the words"),
     "recall": ("Recall of a span that occurred before", "distance in tokens"),
-    "hits": ("Gain over truncation on rare bigrams that occurred far back", "distance up to"),
+    "hits": ("Gain over truncation on rare bigrams that occurred far back", "maximum distance in tokens"),
     "hits_near": ("Gain over truncation on rare bigrams that occurred within the training length", "context length"),
     "hits_other": ("Gain over truncation on all other tokens", "context length"),
     "verdict": ("What happens past the training length", ""),

@@ -1,14 +1,15 @@
 """A study's figures. Lines are means over seeds, and bands run from the lowest seed to the highest."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 
 from lab.probes import plots
 from lab.probes.styles import distinct_styles, numbered_style
 from lab.study.document import Picture
-from lab.study.results import Arm, Measure, band, by_targets
+from lab.study.results import Arm, Measure, band, baseline_of, by_targets, seed_differences
 from lab.study.sweeps import Sweep
 from lab.study.tables import capitalized
 
@@ -19,11 +20,11 @@ METRICS = {
 }
 CAPTIONS = {
     "length": "The same targets at every length, with no extension method. Lower is better.",
-    "recall": "A span returns after this distance. Only a score above zero or chance shows that it was used.",
+    "recall": "A span is repeated after this distance. Only a score above zero or chance shows that it was copied.",
     "hits": "Real text, with nothing planted. Above zero, the model gains from what lies that far back.",
-    "hits_near": "The price of a long context, on repeats that a truncated context holds too. Below zero is a loss.",
-    "hits_other": "The price of a long context, on tokens that repeat nothing rare. Below zero is a loss.",
-    "order": "The far context is shuffled by word. Zero means that its order does not matter to the model.",
+    "hits_near": "Repeats that a truncated context holds too. Below zero, the long context does harm.",
+    "hits_other": "Tokens that repeat nothing rare. Below zero, the long context does harm.",
+    "order": "All but the nearest words are shuffled. Zero means that their order does not matter to the model.",
     "pairs": "How often the real sentence is the likelier one.",
     "position": "Each point is the mean over the stretch that ends there, so each has other targets.",
     "chunked": "The figure that papers report. Longer windows gain just by having fewer tokens with little context.",
@@ -61,9 +62,9 @@ def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Picture]:
         for i, group in enumerate(by_targets(logged, "length")):
             curves = [plots.Curve(arm.short_label, arm.style, band(arm.metrics, "iter", metric)) for arm in group]
             path = numbered(folder, metric, i)
-            with plots.figure(path) as (_, [[axes]]):
-                plots.draw(axes, curves, log_x=False, dense=len(curves[0].points) > 12)
-                axes.set(title=plots.wrapped(f"{title}\n{group[0].level}"), xlabel="updates", ylabel="nats/token")
+            is_dense = max(len(curve.points) for curve in curves) > 12
+            with plots.curves_figure(path, curves, "updates", log_x=False, dense=is_dense) as axes:
+                axes.set(title=plots.wrapped(f"{title}\n{group[0].level}"), ylabel="nats/token")
             yield Picture(path)
 
 
@@ -80,24 +81,35 @@ def seeds_picture(arms: list[Arm], title: str, key: Measure, path: Path) -> Pict
     return Picture(path, "A marker is a seed, and the bar is the mean.")
 
 
-def sweep_pictures(sweep: Sweep, title: str, key: Measure, path: Path) -> Iterator[Picture]:
+def sweep_pictures(sweep: Sweep, arms: list[Arm], title: str, key: Measure, path: Path) -> Iterator[Picture]:
     """The axis as x, and a line for each encoding. None is drawn if the axis changes what is scored."""
     scored = [arm for arm in sweep.arms if len(arm.by_seed(key(arm)))]
     targets = {(arm.task, target) for arm in scored for target in arm.select(*key(arm))["targets"]}
     if not sweep.is_numeric or len(targets) != 1:
         return
+
+    def from_baseline(arm: Arm) -> list[float]:
+        other = baseline_of(arm, arms)
+        return seed_differences(arm, key(arm), other, key(other))
+
+    curves = sweep_curves(sweep, lambda arm: arm.by_seed(key(arm)).tolist())
+    # An axis such as max_iters moves all the lines by far more than lies between them.
+    differences = sweep_curves(sweep, from_baseline) if len(curves) > 1 else []
+    baseline = baseline_of(scored[0], arms).short_label
+    unit = scored[0].select(*key(scored[0]))["unit"].iloc[0]
+    with plots.curves_figure(path, curves, sweep.axis, differences, baseline, log_x=sweep.values[0] > 0) as axes:
+        axes.set(title=plots.wrapped(f"{capitalized(title)}\n{sweep.fixed}"), ylabel=unit)
+    yield Picture(path)
+
+
+def sweep_curves(sweep: Sweep, by_seed: Callable[[Arm], list[float]]) -> list[plots.Curve]:
     curves = []
     for line, style in zip(sweep.lines, distinct_styles(line.encoding for line in sweep.lines)):
-        seeds = {x: arm.by_seed(key(arm)) for x, arm in line.arms.items()}
-        points = [plots.Point(x, own.mean(), own.min(), own.max()) for x, own in seeds.items() if len(own)]
+        seeds = {x: by_seed(arm) for x, arm in line.arms.items()}
+        points = [plots.Point(x, mean(values), min(values), max(values)) for x, values in seeds.items() if values]
         if points:
             curves.append(plots.Curve(line.label, style, points))
-    probe, variant, x = key(scored[0])
-    unit = scored[0].select(probe, variant, x)["unit"].iloc[0]
-    with plots.figure(path) as (_, [[axes]]):
-        plots.draw(axes, curves, log_x=sweep.values[0] > 0)
-        axes.set(title=plots.wrapped(f"{capitalized(title)}\n{sweep.fixed}"), xlabel=sweep.axis, ylabel=unit)
-    yield Picture(path)
+    return curves
 
 
 def variant_pictures(arms: list[Arm], probe: str, folder: Path) -> Iterator[Picture]:

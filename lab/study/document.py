@@ -85,7 +85,8 @@ class Document:
 
     def figures(self, pictures: Iterable[Picture]) -> None:
         for path, caption in pictures:
-            self.blocks.append(f"![{path.stem}](figures/{path.name})\n{plain(caption)}".strip())
+            caption = plain(f"{caption} ({path.stem}.pdf)")
+            self.blocks.append(f"![{path.stem}](figures/{path.name})\n{caption}")
 
     def write(self, folder: Path) -> None:
         markdown = "\n\n".join(block for block in self.blocks if block) + "\n"

@@ -37,7 +37,10 @@ DETAILS = (
 )
 LEADING = ("length", "recall", "hits", "order")  # the probes whose figures come first
 ALSO_ALONG_AXES = ("Δ loss when shuffled", "validation bits/byte")  # drawn, though nothing is ranked by them
-BANDS = "In every figure a line is the mean over seeds, and its band runs from the lowest seed to the highest."
+BANDS = (
+    "In every figure a line is the mean over seeds, and its band runs from the lowest seed to the highest. "
+    "The folder figures/ has each figure as a PDF, and tables/ has each table as LaTeX."
+)
 
 
 @dataclass
@@ -95,7 +98,7 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     add_settings(page, study, arms)
     page.heading("Methods")
     page.paragraph(methods(study, arms, insides.parameters))
-    page.paragraph("This makes the study again, when run in the same folder:")
+    page.paragraph("To reproduce the study, run this in the same folder:")
     page.code(study.command)
     page.write(study.folder)
     both = [first + second[1:] for first, second in zip(headline, details)]
@@ -133,13 +136,13 @@ def add_sweeps(page: Document, arms: list[Arm], figures: Path) -> list[Picture]:
     drawn = ranked | {name: key for name, key in tables.measures(arms).items() if name in ALSO_ALONG_AXES}
     all_pictures = []
     for number, sweep in enumerate(sweeps(arms), 1):
-        page.heading(f"Along {sweep.axis}, with {sweep.fixed}" if sweep.fixed else f"Along {sweep.axis}")
+        page.heading(f"Effect of {sweep.axis}, with {sweep.fixed}" if sweep.fixed else f"Effect of {sweep.axis}")
         pictures: list[Picture] = []
         for name, key in drawn.items():
             if not any(len(arm.by_seed(key(arm))) for arm in sweep.arms):
                 continue
             stem = f"axis{number}-{file_stem(sweep.axis)}-{file_stem(name)}"
-            pictures += charts.sweep_pictures(sweep, name, key, figures / f"{stem}.png")
+            pictures += charts.sweep_pictures(sweep, arms, name, key, figures / f"{stem}.png")
             if name in ranked:
                 page.heading(f"{tables.capitalized(name)} (rank)", 3)
                 page.table(tables.sweep_table(sweep, key), stem)
@@ -173,7 +176,8 @@ def add_differences(page: Document, arms: list[Arm], figures: Path) -> None:
     for i, (name, key) in enumerate(tables.measures(arms).items()):
         page.heading(tables.capitalized(name), 3)
         page.table(tables.comparison(arms, key), f"differences-{file_stem(name)}")
-        pictures.append(charts.seeds_picture(arms, name, key, figures / f"seeds-{i}.png"))
+        if not arms[0].level:  # what lies between levels would hide what lies between seeds
+            pictures.append(charts.seeds_picture(arms, name, key, figures / f"seeds-{i}.png"))
     page.figures(pictures)
 
 

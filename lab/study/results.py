@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -98,6 +98,7 @@ class Arm:
     level: str  # arms are compared only within one; empty if the study has only one
     is_baseline: bool  # of its level
     style: Style
+    selections: dict[tuple[str | int, ...], pd.DataFrame] = field(default_factory=dict)  # a report asks for each often
 
     @property
     def line(self) -> str:
@@ -183,16 +184,15 @@ class Arm:
     def metrics(self) -> pd.DataFrame:
         return pd.DataFrame([line for outcome in self.finished for line in outcome.metrics])
 
-    def select(self, probe: str, variant: str | None = None, x: int | None = None) -> pd.DataFrame:
-        wanted = self.rows["probe"] == probe
-        if variant is not None:
-            wanted &= self.rows["variant"] == variant
-        if x is not None:
-            wanted &= self.rows["x"] == x
-        return self.rows[wanted]
+    def select(self, *key: str | int) -> pd.DataFrame:
+        """The rows of a probe, of one of its variants, or of that at one x."""
+        if key not in self.selections:
+            wanted = (self.rows[["probe", "variant", "x"][: len(key)]] == key).all(axis="columns")
+            self.selections[key] = self.rows[wanted].set_index("seed")
+        return self.selections[key]
 
     def by_seed(self, key: Key) -> pd.Series:
-        return self.select(*key).set_index("seed")["value"].dropna()
+        return self.select(*key)["value"].dropna()
 
     def by_x(self, probe: str, variant: str = "plain") -> pd.Series:
         """The mean over seeds, in the order of x."""
@@ -274,13 +274,17 @@ def baseline_of(arm: Arm, arms: list[Arm]) -> Arm:
     return next((other for other in peers if other.is_baseline), peers[0])
 
 
-def paired(arm: Arm, key: Key, other: Arm, other_key: Key) -> Interval | None:
-    """arm - other over the seeds that both have; None where there are none, or the two do not compare."""
-    differences = (arm.by_seed(key) - other.by_seed(other_key)).dropna()
+def seed_differences(arm: Arm, key: Key, other: Arm, other_key: Key) -> list[float]:
+    """arm - other for each seed that both have; none where the two do not compare."""
     targets = {*arm.select(*key)["targets"], *other.select(*other_key)["targets"]}
-    if differences.empty or len(targets) > 1 or (arm.level, arm.task) != (other.level, other.task):
-        return None
-    return mean_interval(differences.tolist())
+    if len(targets) > 1 or (arm.level, arm.task) != (other.level, other.task):
+        return []
+    return (arm.by_seed(key) - other.by_seed(other_key)).dropna().tolist()
+
+
+def paired(arm: Arm, key: Key, other: Arm, other_key: Key) -> Interval | None:
+    differences = seed_differences(arm, key, other, other_key)
+    return mean_interval(differences) if differences else None
 
 
 def is_clear(difference: Interval | None) -> bool:
