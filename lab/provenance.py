@@ -31,7 +31,10 @@ TRAINING_CODE = (
 )
 PROBING_CODE = ("data/loader.py", "data/recall.py", "lab/inference/extend.py", "lab/inference/scoring.py")
 # Of lab/probes. Any other file there counts.
-NO_NUMBERS = ("plots", "styles", "tables", "latex", "headline", "store", "compare", "inspect", "internals", "attention")
+NO_NUMBERS = (
+    *("plots", "styles", "tables", "latex", "headline", "store"),
+    *("compare", "together", "inspect", "internals", "attention"),
+)
 
 
 def model_origin(spec: str, plugins: Iterable[str] = ()) -> Origin:

@@ -9,7 +9,7 @@ from typing import Any
 from data.cache import digest
 from lab.probes.plots import SHOWN_VARIANT, Curve, Point, as_points, probe_figure
 from lab.probes.rows import TITLES, Key, Row
-from lab.probes.stats import Interval, bootstrap
+from lab.probes.stats import Interval, mean_interval
 from lab.probes.store import results_folder
 from lab.probes.styles import Style, display_name, distinct_styles
 from lab.probes.tables import cell, signed
@@ -56,14 +56,19 @@ def why_incomparable(run: LoadedRun, first: LoadedRun) -> str:
 
 
 def difference(row: Row, first: Row) -> Interval | None:
-    """row - first, paired by document or window. None unless both scored the same targets."""
+    """row - first with its t interval, paired by document or window. None unless both scored the same targets."""
     if row.value is None or first.value is None or row.targets != first.targets:
         return None
     if row.totals is None or first.totals is None:  # a single value, such as a text's loss
         return row.value - first.value, None, None
     if row.totals.counts.tolist() != first.totals.counts.tolist():  # other tokens of the same windows
         return None
-    return bootstrap(row.totals.sums - first.totals.sums, row.totals.counts)
+    counts = row.totals.counts
+    sums = row.totals.sums - first.totals.sums
+    estimate = sums.sum() / counts.sum()
+    # A unit weighs by its number of targets. Where all have equally many, these are their mean differences.
+    by_unit = estimate + (sums - estimate * counts) / counts.mean()
+    return mean_interval(by_unit.tolist())
 
 
 def compare(runs: Sequence[LoadedRun], rows_by_run: Sequence[Sequence[Row]]) -> list[Column]:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+from lab.cli import command
 from lab.probes.headline import SHUFFLE, perplexity
 from lab.probes.recall import ENOUGH
 from lab.study.results import Arm, Measure, by_level, by_targets, is_clear, paired
@@ -48,7 +49,7 @@ def chosen_arms(arms: list[Arm]) -> list[Arm]:
 def word_order(arms: list[Arm]) -> str:
     measured = [arm for arm in arms if len(arm.by_seed(SHUFFLE))]
     if not measured:
-        return "the effect of word order was not measured; the probe `order` does that"
+        return "the effect of word order was not measured, which takes order among the --probes"
     measured = [arm for arm in measured if arm.compares_with(measured[0], "order")]
     costs = sorted((arm.mean(SHUFFLE), arm.short_label) for arm in measured)
     ends = list(dict.fromkeys([costs[0], costs[-1]]))
@@ -83,15 +84,15 @@ def past_training_length(arms: list[Arm]) -> str:
         if verdict := arm.verdict():
             by_verdict[verdict].append(arm.short_label)
     if not by_verdict:
-        return "nothing was measured past the training length; longer --lengths do that"
+        return "nothing was measured past the training length, which takes longer --lengths"
     clauses = []
-    for verdict, (first, *others) in by_verdict.items():
-        likewise = f" (likewise {listed(others)})" if others else ""
-        clauses.append(f"{first}{likewise} {verdict}")
+    for verdict, labels in by_verdict.items():
+        subject = f"each of {listed(labels)}" if len(labels) > 1 else labels[0]
+        clauses.append(f"{subject} {verdict}")
     return f"past the training length, {'; '.join(clauses)}"
 
 
-def is_ranked(arms: list[Arm], key: Measure) -> list[str]:
+def ranked_axes(arms: list[Arm], key: Measure) -> list[str]:
     """The axes that have a ranking at every value."""
     ranked = [sweep for sweep in sweeps(arms) if all(len(ranking(sweep, value, key)) > 1 for value in sweep.values)]
     return list(dict.fromkeys(sweep.axis for sweep in ranked))
@@ -103,18 +104,20 @@ def along_axes(arms: list[Arm]) -> str:
         found = [reversal for sweep in sweeps(arms) for reversal in reversals(sweep, key)]
         clear = [reversal for reversal in found if reversal.is_clear]
         if clear:
-            clauses.append(f"by {name} changes, as {clear[0].words}")
+            others = f", among {len(clear)} clear changes" if len(clear) > 1 else ""
+            clauses.append(f"by {name} changes: {clear[0].words}{others}")
         elif found:
-            clauses.append(f"by {name} changes only in ways that may be chance, as when {found[0].words}")
-        elif axes := is_ranked(arms, key):
+            clauses.append(f"by {name} changes, but only in ways that may be chance")
+        elif axes := ranked_axes(arms, key):
             clauses.append(f"by {name} is the same at every value of {listed(axes)}")
-    return f"the ranking {'; that '.join(clauses)}" if clauses else ""
+    return "; ".join(f"the ranking {clause}" for clause in clauses)
 
 
 def too_brief(arms: list[Arm]) -> str:
     """Judged by the arms that trained longest."""
     updates = max(arm.settings.max_iters for arm in arms)
     longest = [arm for arm in arms if arm.settings.max_iters == updates and arm.finished]
+    train_longer = f"this study with --max_iters={updates},{4 * updates}"
     reasons = []
     remedies = []
     for group in by_targets(longest, "length"):
@@ -125,15 +128,17 @@ def too_brief(arms: list[Arm]) -> str:
                 f"the gaps are still closing (the spread in training loss{where} fell from {number(before)} nats "
                 f"in the third quarter of training to {number(after)} in the last)"
             )
-            remedies.append(f"this study with --max_iters={updates},{4 * updates}")
+            remedies.append(train_longer)
             break
     recalls = [arm.recall_inside() for arm in arms if not math.isnan(arm.recall_inside())]
     if recalls and max(recalls) < ENOUGH:
         reasons.append("no model has learnt to copy from its context")
-        remedies.append("the preset study_reach, whose recipe teaches copying")
+        is_taught = any(arm.settings.scaffold or arm.settings.data == "recall" for arm in arms)
+        remedies.append(train_longer if is_taught else command("ablate", "study_reach"))
     if not reasons:
         return ""
-    return f"training was too brief for a ranking to mean much, since {listed(reasons)}: run {listed(remedies)}"
+    advice = listed(dict.fromkeys(remedies), "or")
+    return f"training was too brief for a ranking to mean much, since {listed(reasons)}: run {advice}"
 
 
 def late_gaps(arms: list[Arm]) -> tuple[float, float]:

@@ -59,15 +59,17 @@ def scaffolds(arms: list[Arm]) -> Iterator[str]:
 
 
 def against_baseline(arms: list[Arm], name: str, key: Measure) -> Iterator[str]:
-    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # baseline -> direction -> arms
+    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # heading -> direction -> arms
     for arm in arms:
         other = baseline_of(arm, arms)
         difference = paired(arm, key(arm), other, key(other))
         if difference and arm is not other:
-            groups[other.label][direction(difference)].append(f"{arm.short_label} ({difference[0]:+z.3f})")
-    for other_name, by_direction in groups.items():
+            where = f" with {arm.level}" if arm.level else ""
+            heading = f"{capitalized(name)}{where}, Δ vs {other.short_label}"
+            groups[heading][direction(difference)].append(f"{arm.short_label} ({difference[0]:+z.3f})")
+    for heading, by_direction in groups.items():
         parts = "; ".join(f"{way} for {', '.join(labels)}" for way, labels in sorted(by_direction.items()))
-        yield f"{capitalized(name)}, Δ vs {other_name}: {parts}."
+        yield f"{heading}: {parts}."
 
 
 def lengths_held(arms: list[Arm]) -> Iterator[str]:
@@ -78,8 +80,10 @@ def lengths_held(arms: list[Arm]) -> Iterator[str]:
     for arm in arms:
         if length := arm.holds_to():
             groups[length / arm.settings.block_size].append(arm)
-    parts = "; ".join(f"{times:.4g}x for {names(groups[times])}" for times in sorted(groups, reverse=True))
-    yield f"Of context lengths up to {tried:.4g}x, the loss stays within {TOLERANCE} nats of that at 1x up to {parts}."
+    for times, group in sorted(groups.items(), reverse=True):
+        who = "every arm" if len(group) == len(arms) else names(group)
+        limit = f"{times:.4g}x, the longest context tried," if times == tried else f"{times:.4g}x"
+        yield f"The loss stays within {TOLERANCE} nats of that at 1x up to {limit} for {who}."
 
 
 def recall_reached(arms: list[Arm]) -> Iterator[str]:

@@ -208,7 +208,9 @@ def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
             varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
             new_folder = study_folder / "runs" / f"{folder_name([settings.posenc], varied)}-{key}"
             folder = folders.setdefault(key, new_folder)  # arms that differ only in name share their runs
-            line = arm_name(name, [axis for axis in axes if axis not in shared], settings)
+            own = {axis: chosen[axis] for axis in axes if axis not in (*shared, "posenc", *REPEATS)}
+            subject = arm_name(name, [axis for axis in axes if axis == "posenc"], settings)
+            line = f"{subject} {in_words(own)}".strip()
             coordinates = {axis: chosen[axis] for axis in shared}
             runs.append(Run(arm_name(name, axes, settings), replace(settings, out_dir=str(folder)), line, coordinates))
     return runs
@@ -217,7 +219,11 @@ def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
 def shared_axes(grids: list[Grid]) -> list[str]:
     """The settings for which every arm has the same list, besides the encoding, the seed and the learning rate."""
     axes = [key for key, values in grids[0].items() if len(values) > 1 and key not in ("posenc", *REPEATS)]
-    return [key for key in axes if all(grid.get(key) == grids[0][key] for grid in grids)]
+    axes = [key for key in axes if all(grid.get(key) == grids[0][key] for grid in grids)]
+    has_one_encoding = len(grids) == 1 and len(grids[0]["posenc"]) == 1
+    if has_one_encoding and len(axes) > 1:  # one axis takes the encodings' place: one of words, if there is any
+        axes.remove(next((key for key in axes if isinstance(grids[0][key][0], str)), axes[0]))
+    return axes
 
 
 def in_words(coordinates: Mapping[str, Any]) -> str:

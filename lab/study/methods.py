@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from lab.probes.headline import SHUFFLE
 from lab.probes.styles import display_name
+from lab.settings import EXPERIMENT, PASSES, Settings
 from lab.study.answer import listed
 from lab.study.grid import Study
 from lab.study.results import Arm
@@ -17,7 +18,13 @@ WORDS = {
     "gpt2": "GPT-2's BPE",
     "char": "characters",
     "byte": "bytes",
+    "sotu": "the State of the Union addresses",
+    "recall": "a synthetic copying task",
 }
+DESCRIBED = (  # the settings that have a sentence
+    *("posenc", "n_layer", "n_embd", "n_head", "init_from", "objective", "data", "tokenizer", "vocab_size", "seed"),
+    *("max_iters", *PASSES, "block_size", "optimizer", "learning_rate", "warmup_iters", "decay_share", "scaffold"),
+)
 
 
 def either(values: Iterable[object]) -> str:
@@ -26,11 +33,13 @@ def either(values: Iterable[object]) -> str:
 
 
 def setting(arms: list[Arm], key: str) -> str:
-    return either(getattr(arm.settings, key) for arm in arms)
+    values = [getattr(arm.settings, key) for arm in arms]
+    return either("none" if value == "" else value for value in values)
 
 
 def choice(arms: list[Arm], key: str) -> str:
-    return either(WORDS[getattr(arm.settings, key)] for arm in arms)
+    values = [getattr(arm.settings, key) for arm in arms]
+    return either(WORDS.get(value, value) for value in values)
 
 
 def methods(study: Study, arms: list[Arm], parameters: dict[str, int]) -> str:
@@ -45,8 +54,7 @@ def models(arms: list[Arm], parameters: dict[str, int]) -> Iterator[str]:
         shape += f"; {' to '.join(f'{count:,}' for count in extremes)} parameters"
     yield f"We trained transformers ({shape}) with nanopos, with these positional encodings: {listed(encodings)}."
     if axes := arms[0].coordinates:
-        values = {axis: dict.fromkeys(repr(arm.coordinates[axis]) for arm in arms) for axis in axes}
-        crossed = listed(f"{axis} ({', '.join(values[axis])})" for axis in axes)
+        crossed = listed(f"{axis} ({setting(arms, axis)})" for axis in axes)
         yield f"Each was trained at every value of {crossed}."
     if any(arm.settings.inherits for arm in arms):
         yield f"Training started from {setting(arms, 'init_from')}."
@@ -57,7 +65,7 @@ def training(study: Study, arms: list[Arm]) -> Iterator[str]:
     kinds = either(WORDS.get(tokenizer.name, tokenizer.name) for tokenizer in tokenizers)
     vocabulary = either(tokenizer.vocab_size for tokenizer in tokenizers)
     yield (
-        f"The objective was {choice(arms, 'objective')} on {setting(arms, 'data')}, tokenized as {kinds} with a "
+        f"The objective was {choice(arms, 'objective')} on {choice(arms, 'data')}, tokenized as {kinds} with a "
         f"vocabulary of {vocabulary}."
     )
     yield (
@@ -74,9 +82,17 @@ def training(study: Study, arms: list[Arm]) -> Iterator[str]:
             "To help them learn to copy, the first head was given the previous token's value, fading to nothing over "
             f"the first {either(f'{arm.settings.scaffold:.0%}' for arm in arms)} of the updates."
         )
-    if any(arm.settings.random_positions for arm in arms):
-        limit = either(arm.settings.random_positions for arm in arms if arm.settings.random_positions)
-        yield f"Where positions were randomized, they were sorted draws from below {limit}."
+    if changed := [f"{key}={setting(arms, key)}" for key in other_changes(arms)]:
+        yield f"All other settings had their defaults, except {listed(changed)}."
+
+
+def other_changes(arms: list[Arm]) -> Iterator[str]:
+    """The settings that no sentence covers, and that some arm has off its default."""
+    defaults = [Settings.of(optimizer=arm.settings.optimizer) for arm in arms]
+    for key in EXPERIMENT:
+        is_changed = any(getattr(arm.settings, key) != getattr(usual, key) for arm, usual in zip(arms, defaults))
+        if is_changed and key not in (*DESCRIBED, *arms[0].coordinates):
+            yield key
 
 
 def evaluation(arms: list[Arm]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from lab.study.job import stored_record
 from lab.training.folder import read_metrics
 from lab.training.tracking import Tracker
 
-REPORT_FILES = ("report.html", "report.md", "results.csv", "figures", "tables")
+REPORT_FILES = ("report.html", "results.csv")
 
 
 def log_headline(settings: Settings, records: list[dict[str, Any]]) -> None:

@@ -114,15 +114,13 @@ class Tracker:
                 self.run.log({path.stem: wandb.Image(str(path)) for path in paths})
 
     def log_artifact(self, name: str, paths: Sequence[Path]) -> None:
-        """Of files and folders."""
         if self.run:
             import wandb
 
             with self.guard():
                 artifact = wandb.Artifact(name, type="report")
                 for path in paths:
-                    add = artifact.add_dir if path.is_dir() else artifact.add_file
-                    add(str(path), name=path.name)
+                    artifact.add_file(str(path))
                 self.run.log_artifact(artifact)
 
     def set_summary(self, values: dict[str, Any]) -> None:
