@@ -18,7 +18,7 @@ from data.errors import UserError, notice
 from lab import checkpoint
 from lab.cli import Parser, short_errors, table
 from lab.device import out_of_memory, using_device
-from lab.files import locked, write_json, write_text
+from lab.files import locked
 from lab.inference.extend import Extension
 from lab.inference.scoring import refuse_broken_weights
 from lab.options import as_list, checked
@@ -26,20 +26,11 @@ from lab.plugins import plugged_in
 from lab.probes import compare
 from lab.probes.attention import draw_attention
 from lab.probes.held_out import held_out_text
-from lab.probes.latex import to_latex
 from lab.probes.options import EvalOptions, read_calls
 from lab.probes.plots import draw_probes
 from lab.probes.rows import Row
 from lab.probes.run import idle_options, probe_input, run_probes, tuning_loss
-from lab.probes.store import (
-    FORMAT_VERSION,
-    add_results,
-    read_results,
-    results_folder,
-    to_csv,
-    to_json,
-    write_token_losses,
-)
+from lab.probes.store import add_results, read_results, results_folder, to_json, write_token_losses
 from lab.probes.tables import tables, token_lines
 from lab.probes.together import LoadedRun, share_text, shared_options
 from lab.probes.verdict import verdict_rows
@@ -142,26 +133,20 @@ def evaluate_several(runs: list[LoadedRun], options: EvalOptions, device: torch.
             batches = measure(run, options, device, folder / folder_name([name], {}), plain_only=not options.extend)
             rows_by_run.append([row for batch in batches for row in batch])
         columns = compare.compare(runs, rows_by_run)
-        records = compare.as_records(columns)
-        lines = compare.as_table(columns)
-        identities = [{"run": run.name} | run.identity for run in runs]
-        result = {"format_version": FORMAT_VERSION, "runs": identities, "rows": records}
-        write_json(folder / "comparison.json", result)
-        write_text(folder / "comparison.csv", to_csv(records))
-        write_text(folder / "comparison.tex", to_latex(lines, left=2))
+        result = compare.write_comparison(columns, folder)
         if not options.no_figures:
             compare.draw_comparison(columns, folder)
 
     if options.json:
         print(json.dumps(result, indent=1))
     else:
-        print(table(lines, left=2))
-        for column, rows in zip(columns, rows_by_run):
-            if options.text:
-                print(f"\n{column.label}:", *token_lines(rows))
-    notice("\n".join(["", *dict.fromkeys(compare.remarks(columns))]))
+        print(table(compare.as_table(columns), left=2))
+        if options.text:
+            for column, rows in zip(columns, rows_by_run):
+                print(f"\nThe loss of each token under {column.label}:", *token_lines(rows), sep="\n")
+    notice("\n".join(["", *compare.remarks(columns)]))
     notice(f"± is a 95% confidence interval. Results and figures are in {folder}")
-    return records
+    return result["rows"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

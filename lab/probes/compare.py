@@ -1,16 +1,19 @@
 """Several models' rows side by side, each with its paired difference from the first model's."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from data.cache import digest
+from lab.files import write_json, write_text
+from lab.probes.latex import to_latex
 from lab.probes.plots import SHOWN_VARIANT, Curve, Point, as_points, probe_figure
 from lab.probes.rows import TITLES, Key, Row
 from lab.probes.stats import Interval, mean_interval
-from lab.probes.store import results_folder
+from lab.probes.store import FORMAT_VERSION, results_folder, to_csv
 from lab.probes.styles import Style, display_name, distinct_styles
 from lab.probes.tables import cell, signed
 from lab.probes.together import LoadedRun
@@ -73,12 +76,11 @@ def difference(row: Row, first: Row) -> Interval | None:
 
 def compare(runs: Sequence[LoadedRun], rows_by_run: Sequence[Sequence[Row]]) -> list[Column]:
     encodings = [run.encoding for run in runs]
+    labels = short_names(runs)
+    if len(set(encodings)) == len(runs) and not any(run.is_pretrained for run in runs):
+        labels = [display_name(encoding) for encoding in encodings]
     columns: list[Column] = []
-    for run, label, style, rows in zip(runs, short_names(runs), distinct_styles(encodings), rows_by_run):
-        if label == run.encoding:
-            label = display_name(run.encoding)
-        elif len(set(encodings)) > 1:
-            label = f"{display_name(run.encoding)}: {label}"
+    for run, label, style, rows in zip(runs, labels, distinct_styles(encodings), rows_by_run):
         differences = {}
         if columns and not why_incomparable(run, runs[0]):
             for row in rows:
@@ -123,22 +125,41 @@ def as_table(columns: Sequence[Column]) -> list[list[str]]:
 
 
 def remarks(columns: Sequence[Column]) -> Iterator[str]:
-    """Each run's verdict and notes, and the reason for each missing difference."""
-    first = columns[0]
+    """The rows' notes, each run's verdict, and the reason for each missing difference."""
+    noted = defaultdict(list)
+    verdicts = []
     for column in columns:
         for row in column.rows.values():
             if row.probe == "verdict":
-                yield f"{column.label} ({row.variant}) {row.note}."
+                method = "" if row.variant == "plain" else f" with {row.variant}"
+                verdicts.append(f"{column.label}{method} {row.note}.")
             elif row.note:
-                yield f"{column.label}, {row.probe}: {row.note}."
+                noted[row.probe, row.note].append(column.label)
+    for (probe, note), labels in noted.items():
+        yield f"{probe} ({', '.join(dict.fromkeys(labels))}): {note}."
+    yield from verdicts
     for column in columns[1:]:
-        if reason := why_incomparable(column.run, first.run):
+        if reason := why_incomparable(column.run, columns[0].run) or why_unpaired(column, columns[0]):
             yield reason
-            continue
-        for key, row in column.rows.items():
-            both_scored = row.value is not None and key in first.rows and first.rows[key].value is not None
-            if both_scored and key not in column.differences:
-                yield f"{column.label}, {row.probe}: where it scored other targets than {first.label}, there is no Δ."
+
+
+def why_unpaired(column: Column, first: Column) -> str:
+    scored = {key for key, row in first.rows.items() if row.value is not None}
+    unpaired = [row for key, row in column.rows.items() if key in scored - column.differences.keys()]
+    if probes := dict.fromkeys(row.probe for row in unpaired if row.value is not None):
+        return f"In {', '.join(probes)}, {column.label} scored other targets than {first.label}, so some Δ are n/a."
+    return ""
+
+
+def write_comparison(columns: Sequence[Column], folder: Path) -> dict[str, Any]:
+    """Returns what comparison.json holds."""
+    records = as_records(columns)
+    identities = [{"run": column.run.name} | column.run.identity for column in columns]
+    result = {"format_version": FORMAT_VERSION, "runs": identities, "rows": records}
+    write_json(folder / "comparison.json", result)
+    write_text(folder / "comparison.csv", to_csv(records))
+    write_text(folder / "comparison.tex", to_latex(as_table(columns), left=2))
+    return result
 
 
 def draw_comparison(columns: Sequence[Column], folder: Path) -> None:

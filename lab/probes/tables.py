@@ -36,7 +36,7 @@ def token_lines(rows: Sequence[Row]) -> Iterator[str]:
         columns = [[(repr(token), f"{loss:z.3f}") for token, loss in text] for text in shown]
         lines = zip_longest(*columns, fillvalue=("", ""))
         body = [[entry for pair in line for entry in pair] for line in lines]
-        yield "\n" + table([["token", "nats"] * len(shown), *body], left=0)
+        yield "\n" + table([["token", "loss"] * len(shown), *body], left=0)
     if any(len(text) > TOKENS for text in texts):
         yield f"  These are the first {TOKENS} tokens. text-tokens.csv has them all."
 

@@ -31,7 +31,7 @@ th, td { padding: .3rem .55rem; border-bottom: 1px solid #e4e4e4; overflow-wrap:
 th { vertical-align: bottom; border-color: #888; }
 td { white-space: nowrap; }
 tr > :first-child { text-align: left; position: sticky; left: 0; background: #fff; white-space: normal;
-                    overflow-wrap: anywhere; min-width: 7em; max-width: 18em; }
+                    overflow-wrap: anywhere; min-width: 9em; max-width: 18em; }
 p:has(> img) { display: inline-block; vertical-align: top; width: 31%; margin: .5rem 2% .5rem 0; font-size: .9rem;
                color: #555; }
 img { display: block; width: 100%; }
