@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from scripts import ROOT, TINY, finish, flags, printed, run, snapshot, start, wait_for, write_text
 from test_settings import SEEDED, values
-from test_tracking import offline_runs
+from test_tracking import offline_runs, records, summary
 
 from ablate import ablate
 from data.errors import UserError
@@ -51,7 +51,8 @@ def study(tmp_path_factory, text):
     arms = {"rope": {"posenc": "rope"}, NASTY: {"posenc": "rope"}, "learned": {"posenc": "learned"}}
     (folder / "mine.py").write_text(f"arms = {arms}\nseed = [0, 1]\nquestion = {NASTY!r}")
     settings = small(folder / "out", text, probes="order,recall,inspect", wandb="offline")
-    return folder / "out", settings, run("ablate", folder / "mine.py", *flags(**settings))
+    staging = {"WANDB_DATA_DIR": str(folder / "staging")}  # where wandb copies an artifact's files
+    return folder / "out", settings, run("ablate", folder / "mine.py", *flags(**settings), env=staging)
 
 
 def test_the_report_and_its_statistics(study):
@@ -88,6 +89,7 @@ def test_names_stay_text_and_the_page_needs_no_other_file(study):
     shown = render((out / "report.md").read_text())
     assert "<td>=&lt;b&gt;$x$|*`</td>" in shown and "<b>" not in shown
     assert all((out / part.split('"')[0]).exists() for part in shown.split('<img src="')[1:])
+    assert r"=\textless{}b\textgreater{}\$x\$" in (out / "tables/results.tex").read_text()
     for text in ("1. a", "- a", "# a", "_a_ b_c", "[a](b)", "a\\"):
         assert render(plain(text)) == f"<p>{text}</p>\n"
 
@@ -100,6 +102,20 @@ def test_wandb_gets_one_group_with_a_summary(study):
     }
     assert {"rope seed=0", "rope seed=1", "learned seed=0", "learned seed=1"} < logged.keys()
     assert {"results", "length"} <= logged["summary"]
+    artifacts = [record.artifact for path in study[0].glob("wandb/offline-*/*.wandb") for record in records(path)]
+    [report] = [artifact for artifact in artifacts if artifact.type == "report"]
+    assert {entry.path for entry in report.manifest.contents} == {"report.html", "results.csv"}
+
+
+def test_each_runs_summary_in_wandb_holds_its_headline_values(study):
+    [folder] = study[0].glob("runs/learned-seed=1-*")
+    assert len({header.run_id for header, _, _ in offline_runs(folder)}) == 1
+    own = [row for row in results(study[0]) if (row["arm"], row["seed"]) == ("learned", "1")]
+    values = {(row["probe"], row["variant"], row["x"]): row["value"] for row in own}
+    logged = summary(folder)
+    assert logged["loss_1x"] == pytest.approx(float(values["length", "plain", "32"]), abs=1e-6)
+    assert logged["shuffle_cost"] == pytest.approx(float(values["order", "shuffle", "1"]), abs=1e-6)
+    assert {"perplexity_1x", "recall_near", "val_loss"} <= logged.keys() and "loss_4x" not in logged
 
 
 def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
@@ -113,7 +129,7 @@ def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
         ablate(config, **settings)
     before = snapshot(out / "runs")
     kept = printed(ablate, config, **settings, stale="keep")
-    assert "learned (stale)" in kept and snapshot(out / "runs") == before
+    assert "Learned (stale)" in kept and snapshot(out / "runs") == before
 
 
 @pytest.mark.parametrize(
@@ -231,7 +247,7 @@ def test_a_text_that_changes_while_a_study_runs_is_never_averaged(tmp_path, text
     done = finish(process, 2)
     assert "rope, seed 0: made before the text changed" in done.out and "--stale=redo" in done.err
     [kept] = [row for row in results(out) if (row["seed"], row["variant"], row["x"]) == ("1", "plain", "32")]
-    assert re.search(rf"rope +{float(kept['value']):.3f} +baseline +{float(kept['value']):.3f}\n", done.out)
+    assert re.search(rf"RoPE +{float(kept['value']):.3f} +baseline +{float(kept['value']):.3f}\n", done.out)
 
 
 @pytest.mark.slow
@@ -299,7 +315,7 @@ def test_rates_are_chosen_on_other_text_and_bad_runs_are_shown(tmp_path, text):
 def test_each_objective_has_its_baseline_at_the_users_own_length(tmp_path, text):
     shown = printed(ablate, **small(tmp_path, text, lengths=100, posenc="rope,none", objective="causal,mlm", seed=0))
     assert "not comparable" not in shown
-    assert all(f"Loss at 100, against rope objective={name}: " in shown for name in ("causal", "mlm"))
+    assert all(f"Loss at 100 with objective={name}, Δ vs RoPE: " in shown for name in ("causal", "mlm"))
 
 
 def test_arms_of_other_sizes_and_tokenizers_score_the_same_text(tmp_path, text):

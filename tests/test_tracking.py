@@ -46,6 +46,12 @@ def offline_runs(folder):
     return found
 
 
+def summary(folder):
+    """The values that were put into the summary of the folder's run."""
+    parsed = [record for path in sorted(folder.glob("**/offline-run-*/*.wandb")) for record in records(path)]
+    return {item.key: json.loads(item.value_json) for record in parsed for item in record.summary.update}
+
+
 def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, text):
     out = tmp_path / "run"
     assert "wandb: offline (by wandb's own settings)" in train(out, text, wandb="auto", stop_at=10)
@@ -65,6 +71,7 @@ def test_a_run_logs_settings_metrics_and_a_sample_and_keeps_its_id(tmp_path, tex
         out, "train_loss"
     )
     assert {"summary/loss_16x", "summary/shuffle_cost", "val_bpb"} <= {key for line in late for key in line}
+    assert {"loss_1x", "perplexity_1x", "loss_16x", "shuffle_cost"} <= summary(out).keys()
     assert "text" in json.loads(next(out.glob("**/sample*.table.json")).read_text())["columns"]
 
 

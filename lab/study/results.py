@@ -187,7 +187,7 @@ class Arm:
     def select(self, *key: str | int) -> pd.DataFrame:
         """The rows of a probe, of one of its variants, or of that at one x."""
         if key not in self.selections:
-            wanted = (self.rows[["probe", "variant", "x"][: len(key)]] == key).all(axis="columns")
+            wanted = (self.rows[["probe", "variant", "x"][: len(key)]] == list(key)).all(axis="columns")
             self.selections[key] = self.rows[wanted].set_index("seed")
         return self.selections[key]
 

@@ -1,0 +1,107 @@
+"""eval.py on several runs, on snapshots, and on the user's own texts."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from scripts import load, printed, snapshot, train, write_text
+
+from data.errors import UserError
+from eval import evaluate, main
+from lab.checkpoint import load_model
+from lab.probes.compare import difference
+from lab.probes.inputs import Spans
+
+QUICK = {"probes": "length", "lengths": "32,64", "reach": 64, "samples": 8, "extend": "plain", "no_figures": True}
+
+
+@pytest.fixture
+def run(tmp_path, trained):
+    """A copy, with a snapshot of other weights."""
+    folder = shutil.copytree(trained, tmp_path / "run")
+    saved = {key: value for key, value in load(folder).items() if key != "optimizer"}
+    saved["model"] = {name: 0.9 * weight for name, weight in saved["model"].items()}
+    torch.save(saved | {"iter": 10}, folder / "ckpt-10.pt")
+    return folder
+
+
+def test_a_run_differs_from_itself_by_exactly_nothing(run):
+    rows = evaluate([run, run], samples=2, reach=64, no_figures=True)
+    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    assert not any("delta" in row for row in first)
+    scored = [row for row in second if row["value"] is not None]
+    assert {row["probe"] for row in scored} >= {"length", "position", "chunked", "order", "recall", "decode"}
+    assert {row["delta"] for row in scored} == {0}
+    assert {(row["delta_low"], row["delta_high"]) for row in scored if row["n"] > 1} == {(0, 0)}
+
+
+@pytest.mark.parametrize("counts", [[5] * 30, range(1, 31)])
+def test_paired_intervals_match_scipys(counts):
+    rng = np.random.default_rng(0)
+    spans = Spans([np.arange(4)] * 30, list(range(30)))
+    first = [rng.normal(3, 1, count) for count in counts]
+    second = [losses + rng.normal(0.1, 0.1, len(losses)) for losses in first]
+    estimate, low, high = difference(*(spans.row("length", "plain", 4, losses) for losses in (second, first)))
+    assert estimate == pytest.approx(np.concatenate(second).mean() - np.concatenate(first).mean())
+    if len(set(counts)) == 1:
+        assert (low, high) == pytest.approx(
+            stats.ttest_rel(np.mean(second, 1), np.mean(first, 1)).confidence_interval()
+        )
+    else:
+        sums = np.array([(b - a).sum() for a, b in zip(first, second)])
+        np.random.seed(0)
+        resampled = stats.bootstrap((sums, np.array(counts)), lambda s, n: s.sum() / n.sum(), paired=True)
+        assert (high - low) / 2 == pytest.approx(stats.t.ppf(0.975, 29) * resampled.standard_error, rel=0.05)
+
+
+def test_snapshots_and_comparisons_leave_the_runs_own_results(run):
+    own = evaluate(run, **QUICK)
+    before = snapshot(run / "eval")
+    early = evaluate(run / "ckpt-10.pt", **QUICK)
+    rows = evaluate([run, run / "ckpt-10.pt"], **QUICK | {"no_figures": False})
+    assert before.items() <= snapshot(run / "eval").items()
+    assert json.loads((run / "ckpt-10-eval/eval.json").read_text())["iter"] == 10
+    assert [row["run"] for row in rows] == [str(run)] * 2 + [str(run / "ckpt-10.pt")] * 2
+    assert [row["delta"] for row in rows[2:]] == pytest.approx([b["value"] - a["value"] for a, b in zip(own, early)])
+    assert rows[2]["delta_low"] < rows[2]["delta"] < rows[2]["delta_high"]
+    written = {path.name for path in run.glob("eval/vs-*/comparison*")}
+    assert written == {f"comparison{end}" for end in (".json", ".csv", ".tex", "-length.png", "-length.pdf")}
+
+
+def test_runs_of_other_training_lengths_score_the_same_targets(run, tmp_path, text):
+    train(tmp_path / "short", text, posenc="alibi", block_size=16, max_iters=1)
+    rows = evaluate([run, tmp_path / "short"], probes="length", samples=2, no_figures=True)
+    assert len({row["targets"] for row in rows}) == 1
+    assert all(row["delta"] is not None for row in rows[len(rows) // 2 :])
+
+
+def test_other_tokenizers_give_no_difference_and_say_so(run, tmp_path, text):
+    train(tmp_path / "bytes", text, tokenizer="byte", max_iters=1)
+    flags = [f"--{key}={value}" for key, value in QUICK.items() if key != "no_figures"]
+    assert "different tokenizers" in printed(main, [str(run), str(tmp_path / "bytes"), *flags])
+    rows = json.loads(next(run.glob("eval/vs-*/comparison.json")).read_text())["rows"]
+    assert [row["delta"] for row in rows[2:]] == [None, None]
+
+
+def test_no_run_is_scored_on_text_that_it_was_trained_on(run, tmp_path, text):
+    train(tmp_path / "all", text, val_data=write_text(tmp_path / "other", seed=1), max_iters=1)
+    with pytest.raises(UserError, match="was trained on the held-out text"):
+        evaluate([run, tmp_path / "all"], **QUICK)
+    with pytest.raises(UserError, match="Give it alone"):
+        evaluate([run, "calls.py"])
+
+
+def test_a_text_shows_each_tokens_loss_and_its_attention(run):
+    shown = printed(evaluate, run, text=["a dog", "dog a"])
+    tokens = [row for row in csv.DictReader((run / "eval/text-tokens.csv").open()) if row["text"] == "a dog"]
+    model, tokenizer = load_model(run)
+    ids = torch.tensor(tokenizer.encode_document("a dog", True))
+    expected = torch.nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:], reduction="none").tolist()
+    assert "".join(row["token"] for row in tokens) == " a dog"
+    assert [float(row["loss"]) for row in tokens] == pytest.approx(expected, abs=1e-4)
+    assert f"{float(tokens[-1]['loss']):.3f}" in shown
+    assert {path.stem for path in run.glob("eval/*.pdf")} == {"text-attention-layer1", "text-attention-layer2"}

@@ -1,0 +1,149 @@
+"""The report of a study with two axes, on made-up results whose answer is known. Nothing is trained."""
+
+import math
+import random
+
+import pandas as pd
+import pytest
+from scipy import stats
+from scripts import TINY
+
+import posenc
+from lab.probes.latex import to_latex
+from lab.probes.rows import Row
+from lab.probes.styles import BUILT_IN, display_name, distinct_styles
+from lab.study import results, tables
+from lab.study.answer import answer
+from lab.study.grid import read_study
+from lab.study.methods import methods
+from lab.study.plan import plan_study
+from lab.study.report import write_report
+from lab.study.sweeps import sweeps
+
+LOSSES = {("rope", 20): 3.0, ("alibi", 20): 2.7, ("rope", 80): 2.0, ("alibi", 80): 2.2}  # RoPE overtakes ALiBi
+
+
+def loss(encoding, updates, seed):
+    return LOSSES.get((encoding, updates), 2.5) + random.Random(f"{encoding}{updates}{seed}").gauss(0, 0.01)
+
+
+def made_up(text, folder, recall=0.0, gap_closes=False, **flags):
+    """A study and its arms. Only RoPE's loss rises past the training length."""
+
+    def outcome(run, job):
+        encoding, updates = run.settings.posenc, run.settings.max_iters
+        value = loss(encoding, updates, run.seed)
+        rows = [
+            Row("length", "plain", 32, value, targets="a"),
+            Row("length", "plain", 128, value + (encoding == "rope"), targets="a"),
+            Row("recall", "plain", 8, recall, targets="b"),
+        ]
+        gaps = {step: 1 / step if gap_closes else 0.1 for step in range(1, updates + 1)}
+        metrics = [{"iter": step, "train_loss": 3 + gap * (encoding == "rope")} for step, gap in gaps.items()]
+        return results.Outcome(run, job, rows, metrics)
+
+    axes = {"posenc": "rope,alibi", "max_iters": "20,80", "seed": "0,1,2"}
+    study = read_study([], TINY | axes | {"data": text, "out_dir": folder} | flags)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(results, "read_outcome", outcome)
+        return study, results.collect(study, plan_study(study))
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory, text):
+    study, arms = made_up(text, tmp_path_factory.mktemp("report"), dropout=0.1)
+    write_report(study, arms)
+    return study, arms, (study.folder / "report.md").read_text()
+
+
+def test_no_difference_crosses_levels(report):
+    _, arms, _ = report
+    shown = {row[0]: row[2:4] for row in tables.comparison(arms, tables.loss_at(1))}
+    for updates in (20, 80):
+        alibi, rope = ([loss(name, updates, seed) for seed in range(3)] for name in ("alibi", "rope"))
+        low, high = stats.ttest_rel(alibi, rope).confidence_interval()
+        assert shown[f"ALiBi, max_iters={updates}"][0].endswith(f"[{low:+.3f}, {high:+.3f}]")
+        assert shown[f"RoPE, max_iters={updates}"] == ["", "baseline"]
+    key = arms[0].loss_key(1)
+    for arm in arms:
+        for other in arms:
+            is_same_level = arm.settings.max_iters == other.settings.max_iters
+            assert (results.paired(arm, key, other, key) is not None) == is_same_level
+
+
+def test_with_one_encoding_an_axis_takes_its_place(tmp_path, text):
+    _, arms = made_up(text, tmp_path, posenc="rope", mlp="relu2,gelu", baseline="rope mlp=gelu")
+    for arm in arms:
+        baseline = results.baseline_of(arm, arms).settings
+        assert (baseline.mlp, baseline.max_iters) == ("gelu", arm.settings.max_iters)
+
+
+def test_the_report_opens_with_the_answer_and_ends_with_the_command(report):
+    study, _, markdown = report
+    opening = markdown.split("\n\n")[1]
+    best = sum(loss("rope", 80, seed) for seed in range(3)) / 3
+    assert f"RoPE has the lowest loss, {best:.3f} nats per token (perplexity {math.exp(best):.2f})" in opening
+    assert "RoPE breaks at 128 tokens (4x); ALiBi does not break" in opening
+    assert "loss at 1x changes: RoPE overtakes ALiBi from max_iters=20 to max_iters=80" in opening
+    assert "loss at 4x is the same at every value of max_iters" in opening
+    assert "no model has learnt to copy" in opening and "ablate.py study_reach" in opening
+    ending = markdown.split("## Methods")[1]
+    assert "RoPE and ALiBi" in ending and "20 or 80 updates" in ending and "dropout=0.1" in ending
+    assert ending.endswith(f"{study.command}\n```\n")
+
+
+@pytest.mark.parametrize("gap_closes", [False, True])
+def test_training_is_too_brief_while_the_gaps_close(tmp_path, text, gap_closes):
+    _, arms = made_up(text, tmp_path, recall=1.0, gap_closes=gap_closes, max_iters=20)
+    sentences = answer(arms)
+    assert len(sentences) == 3 + gap_closes
+    assert ("gaps are still closing" in sentences[-1] and "--max_iters=20,80" in sentences[-1]) == gap_closes
+
+
+def test_one_seed_claims_no_lead(tmp_path, text):
+    study, arms = made_up(text, tmp_path, seed=0)
+    opening = " ".join(answer(arms))
+    assert "one seed cannot tell that from chance" in opening and "overtakes" not in opening
+    assert "no confidence intervals" in methods(study, arms, {})
+
+
+def test_an_option_of_an_encoding_is_an_axis_and_a_column(tmp_path, text):
+    _, arms = made_up(text, tmp_path, posenc="rope,rope:base=500,alibi", max_iters=20)
+    [sweep] = sweeps(arms)
+    assert (sweep.axis, sweep.values) == ("rope:base", [500, 10000])
+    assert [line.label for line in sweep.lines] == ["RoPE", "ALiBi"]
+    header, first, *_ = results.as_csv(arms).splitlines()
+    assert header.endswith(",targets,posenc,rope:base") and first.endswith(",rope,10000")
+
+
+def test_results_csv_groups_by_setting(report):
+    frame = pd.read_csv(report[0].folder / "results.csv")
+    released = ["arm", "seed", "probe", "variant", "x", "value", "low", "high", "n", "unit", "note", "targets"]
+    assert list(frame) == [*released, "posenc", "max_iters"]
+    means = frame.query("probe == 'length' and x == 32").groupby(["posenc", "max_iters"])["value"].mean()
+    assert means.to_dict() == pytest.approx(LOSSES, abs=0.03)
+
+
+def test_every_figure_is_a_vector_pdf_of_one_column(report):
+    pictures = list(report[0].folder.glob("figures/*.png"))
+    assert "axis1-max_iters-loss-at-1x" in [path.stem for path in pictures]
+    for path in pictures:
+        pdf = path.with_suffix(".pdf").read_bytes()
+        assert b"/MediaBox [ 0 0 237.6 " in pdf  # 3.3 inches
+        assert b"/Subtype /Image" not in pdf and b"/Type3" not in pdf
+
+
+def test_an_encoding_looks_the_same_in_any_company_and_differs_in_grey():
+    assert BUILT_IN.keys() == {name for name, cls in posenc.ENCODINGS.items() if cls.__module__ == "posenc"}
+    specs = [*BUILT_IN, "rope:base=500"]
+    styles = distinct_styles(specs)
+    assert styles == distinct_styles(specs[::-1])[::-1]
+    assert len({style.in_grey for style in styles}) == len(specs)
+    assert len({style.in_grey for style in distinct_styles(["rope"] * 12)}) == 12
+    assert display_name("rope:base=1e+6+alibi/none") == "RoPE (base=1e+6)+ALiBi/NoPE"
+
+
+def test_latex_takes_users_text_as_text():
+    latex = to_latex([["arm", "Δ"], [r"[a] & \input{b} 5% #_$", "-0.5"]])
+    assert r"{[}a] \& \textbackslash{}input\{b\} 5\% \#\_\$ & $-$0.5 \\" in latex
+    assert latex.isascii() and r"\toprule" in latex
