@@ -142,7 +142,7 @@ class MLP(nn.Module):
         elif self.kind == "gelu_exact":
             h = F.gelu(h)
         else:
-            h = SquaredReLU.apply(h)
+            h = F.relu(h).square()
         return self.out(h)
 
 
@@ -476,8 +476,13 @@ def attend_generally(
             weights = ctx.encoding.score(chunk, layer).masked_fill(~visible, -math.inf).softmax(-1)
         return F.dropout(weights, dropout).type_as(values) @ values
 
-    size = min(CHUNK, max(16, 2**21 // k.size(2)))  # about two million scores a head
+    size = general_chunk_size(k.size(2))
     return in_chunks(attend_chunk, q, one_per_head(k, q), one_per_head(v, q), ctx, size, SHORT)
+
+
+def general_chunk_size(keys: int) -> int:
+    """The queries that make about two million scores a head."""
+    return min(CHUNK, max(16, 2**21 // keys))
 
 
 def sharpen(q: Tensor, ctx: Context) -> Tensor:
@@ -582,21 +587,6 @@ def check_positions(encoding: posenc.Encoding, pos: Tensor, past: int, consecuti
         inside = bool(pos.min() >= 0 and pos.max() < encoding.max_length)
     if not inside:
         raise posenc.EncodingError(f"{encoding.name} has only {encoding.max_length} positions")
-
-
-class SquaredReLU(torch.autograd.Function):
-    """relu(h)^2. Autograd's own backward pass takes four passes over the model's largest tensor, and this takes one."""
-
-    @staticmethod
-    def forward(ctx: Any, h: Tensor) -> Tensor:
-        positive = h.relu()
-        ctx.save_for_backward(positive)
-        return positive * positive
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        [positive] = ctx.saved_tensors
-        return torch.addcmul(gradient.new_zeros(()), gradient, positive, value=2)
 
 
 def padded_linear(x: Tensor, weight: Tensor) -> Tensor:

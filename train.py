@@ -83,7 +83,7 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
                 should_stop = world.any(signals.received) or is_final or run.step == settings.stop_at
                 should_log = is_final or run.step % settings.log_interval == 0
                 should_validate = is_final or run.step % settings.eval_interval == 0
-                should_save = should_stop or run.step % settings.checkpoint_interval == 0
+                should_save = should_stop or run.is_snapshot_due or run.step % settings.checkpoint_interval == 0
                 if not (should_log or should_validate or should_save):
                     continue  # looking at any value would stall a GPU
 

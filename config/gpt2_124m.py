@@ -1,5 +1,6 @@
 # The shape of GPT-2 124M (with this trunk's untied head, 162M), on 660M tokens. Use it after an encoding's preset.
 data = "fineweb-edu"
+sampling = "epochs"
 tokenizer = "gpt2"
 n_layer = 12
 n_head = 12

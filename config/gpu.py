@@ -1,5 +1,6 @@
 # A size for one GPU: 38M parameters outside the embeddings, on 330M tokens. Use it after an encoding's preset.
 data = "fineweb-edu"
+sampling = "epochs"
 vocab_size = 8192
 n_layer = 12
 n_head = 8

@@ -1,12 +1,14 @@
 """Tokens in, batches out. A step's batch depends on the seed and the step alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from data.corpus import Corpus, Split
+from data.corpus import Corpus, Split, Tokens
 from data.recall import recall_windows, symbol_ids
 from data.rules import RULES
 
@@ -14,6 +16,7 @@ Ids = NDArray[np.int64]
 IGNORE = -100  # a target that is not scored
 MASKED_SHARE = 0.15
 LONGEST_RUN = 8192  # validation takes its targets in runs of at most this many
+EPOCH_STREAM, SCRAMBLE_STREAM = 1, 2  # in a seed, these keep their random numbers apart from those of a step
 
 
 def masked_count(length: int) -> int:
@@ -42,6 +45,20 @@ def examples(tokens: NDArray[Any], mask_id: int | None, masks: NDArray[np.bool_]
     return masked_inputs, masked_targets
 
 
+@lru_cache(maxsize=2)  # a step may straddle two epochs
+def epoch_starts(seed: int, epoch: int, n_tokens: int, length: int) -> Ids:
+    """Where an epoch's windows start, shuffled. They share no target, and their edges move from epoch to epoch."""
+    rng = np.random.default_rng([seed, epoch, EPOCH_STREAM])
+    count = windows_per_epoch(n_tokens, length)
+    offset = rng.integers(n_tokens - count * length)
+    return offset + length * rng.permutation(count)
+
+
+def windows_per_epoch(n_tokens: int, length: int) -> int:
+    """One fewer than would fit, which leaves room to move the edges."""
+    return max(1, (n_tokens - 1) // length - 1)
+
+
 @dataclass
 class Loader:
     corpus: Corpus
@@ -52,6 +69,8 @@ class Loader:
     random_positions: int = 0  # above 0, draw each row's position ids from this many (Ruoss et al. 2023)
     recall_steps: int = 0  # above 0, make the recall task for a run of this many steps
     skipped_steps: int = 0  # those of the run that this one continues, whose batches are not drawn again
+    in_epochs: bool = False  # every window once before any comes again, in place of drawing with replacement
+    scramble: Callable[[Tokens, np.random.Generator], Tokens] | None = None  # reorders each window
 
     @property
     def targets_per_step(self) -> int:
@@ -64,6 +83,10 @@ class Loader:
         rng = np.random.default_rng([self.seed, self.skipped_steps + step])
         own_rows = slice(rows.start, rows.stop)
         windows = self._draw_windows(rng, step, own_rows)  # (rows, T + 1)
+        if self.scramble:
+            for i, row in enumerate(rows):
+                row_rng = np.random.default_rng([self.seed, self.skipped_steps + step, SCRAMBLE_STREAM, row])
+                windows[i] = self.scramble(windows[i], row_rng)
 
         masks = None
         if self.mask_id is not None:
@@ -82,8 +105,19 @@ class Loader:
             symbols = recall_windows(rng, self.sequences, self.length + 1, progress)
             return symbol_ids(self.corpus.tokenizer)[symbols[own_rows]]
         tokens = self.corpus.train.tokens
-        starts = rng.integers(len(tokens) - self.length, size=self.sequences)
+        if self.in_epochs:
+            starts = self._starts_in_epochs(self.skipped_steps + step)
+        else:
+            starts = rng.integers(len(tokens) - self.length, size=self.sequences).tolist()
         return np.stack([tokens[start : start + self.length + 1] for start in starts[own_rows]])
+
+    def _starts_in_epochs(self, step: int) -> list[int]:
+        n_tokens = len(self.corpus.train)
+        starts = []
+        for drawn in range(step * self.sequences, (step + 1) * self.sequences):
+            epoch, place = divmod(drawn, windows_per_epoch(n_tokens, self.length))
+            starts.append(epoch_starts(self.seed, epoch, n_tokens, self.length)[place])
+        return starts
 
 
 def validation_run_length(limit: int) -> int:

@@ -27,6 +27,7 @@ Origin = dict[str, str]
 
 TRAINING_CODE = (
     *("train.py", "data/loader.py", "data/recall.py", "lab/transfer.py", "lab/inference/scoring.py"),
+    *("lab/training/scramble.py", "lab/probes/words.py"),
     *(f"lab/training/{name}.py" for name in ("batches", "experiment", "loss", "optimizer", "scaffold", "validation")),
 )
 PROBING_CODE = ("data/loader.py", "data/recall.py", "lab/inference/extend.py", "lab/inference/scoring.py")

@@ -16,6 +16,7 @@ from lab.options import checked, declared, option, refuse_unknown
 from lab.plugins import plugin_option
 
 ADAMW_DEFAULTS = {"learning_rate": 0.003, "embedding_lr_scale": 30.0, "head_lr_scale": 2.0}
+NO_EPOCHS = "sampling=epochs does nothing here: the stored runs are older than it, and draw with replacement."
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Settings:
     join: bool = option(False, "join short documents into long ones, which the length probes need")
     objective: Literal["causal", "mlm"] = option("causal", "next-token prediction, or masked language modelling")
     random_positions: int = option(0, "train on sorted position ids drawn from below this; 0 means consecutive ids")
+    scramble: str = option("none", "destroy order in the training text: words, words:window=5, sentences or reverse")
+    sampling: Literal["random", "epochs"] = option("random", "draw sequences with replacement, or in shuffled epochs")
     # The optimisation
     scaffold: float = option(0.0, "help a short run learn to copy, for this share of the updates", high=0.9)
     seed: int = option(0, "of the weights, the batches and dropout", high=2**32 - 1)
@@ -75,6 +78,7 @@ class Settings:
     eval_interval: int = option(250, "updates between validations", low=1, free=True)
     log_interval: int = option(10, "updates between lines of metrics.jsonl", low=1, free=True)
     checkpoint_interval: int = option(100, "updates between checkpoints", low=1, free=True)
+    keep_interval: int = option(0, "updates between snapshots of the weights, ckpt-N.pt; 0 keeps none", free=True)
     summary: bool = option(True, "end with a few seconds of probes and a sample", free=True)
     device: str = option("auto", "cpu, cuda, cuda:1 or mps", free=True)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "of the forward pass", free=True)
@@ -105,6 +109,11 @@ class Settings:
 
     def stored(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in (*FIELDS, "rules")}
+
+    def following(self, old: "Settings") -> Self:
+        """With what a stored run or study has settled: its rules, and its sampling if that could only be random."""
+        is_older_than_epochs = old.rules == 1 and old.sampling == "random"
+        return replace(self, rules=old.rules, sampling="random" if is_older_than_epochs else self.sampling)
 
     def with_defaults(self, **defaults: Any) -> Self:
         """Other values for the settings that the user did not give."""

@@ -12,7 +12,7 @@ import posenc
 from data.errors import UserError
 from lab.checkpoint import Checkpoint, unpack
 from lab.provenance import weights_hash
-from lab.settings import TEXT, Settings
+from lab.settings import PASSES, TEXT, Settings
 from model import GPT
 
 SHAPE = ("n_layer", "n_head", "n_embd", "bias", "n_kv_head", "mlp", "mlp_width", "norm", "qk_norm")
@@ -31,7 +31,7 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
         inherited |= {"batch_size": 1, "tokenizer": source["tokenizer"]["kind"], "vocab_size": config["vocab_size"]}
     else:
         old = Settings.from_stored(source["settings"])
-        inherited |= {key: getattr(old, key) for key in (*TEXT, "batch_size", "gradient_accumulation_steps")}
+        inherited |= {key: getattr(old, key) for key in (*TEXT, *PASSES, "sampling")}
         is_other_text = "data" in settings.explicit and os.path.realpath(settings.data) != os.path.realpath(old.data)
         if is_other_text:  # these describe the old text alone
             inherited |= {key: getattr(Settings, key) for key in ("val_data", "separator", "join")}

@@ -10,7 +10,7 @@ from models import randomised
 from scripts import tiny
 
 from data.corpus import save
-from data.loader import IGNORE, validation_windows
+from data.loader import IGNORE, Loader, validation_windows
 from data.recall import recall_windows
 from data.tokenizer import ByteTokenizer
 from lab.settings import Settings
@@ -31,7 +31,16 @@ def split_of(folder, tokens):
     return save(folder, ByteTokenizer(), [], [np.asarray(tokens)]).val
 
 
-@pytest.mark.parametrize("extra", [{}, {"objective": "mlm", "random_positions": 100}, {"data": "recall"}])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"objective": "mlm", "random_positions": 100},
+        {"data": "recall"},
+        {"sampling": "epochs"},
+        {"scramble": "words", "objective": "mlm"},
+    ],
+)
 def test_a_batch_depends_on_seed_and_step_alone(text, extra):
     whole = loader(text, **extra).batch(7, range(6))
     other = loader(text, posenc="t5", batch_size=2, gradient_accumulation_steps=3, eval_interval=1, **extra)
@@ -52,6 +61,23 @@ def test_targets_are_the_next_tokens_or_the_masked_ones(text):
     hidden = inputs == masked.mask_id
     assert masked.mask_id == masked.corpus.tokenizer.vocab_size and (hidden.sum(1) == 5).all()
     assert np.array_equal(np.where(hidden, targets, inputs), y) and (targets[~hidden] == IGNORE).all()
+
+
+def test_an_epoch_has_nearly_every_target_and_none_twice(tmp_path):
+    corpus = save(tmp_path, ByteTokenizer(), [np.arange(250)], [np.arange(9)])  # a token tells its own place
+    in_epochs = Loader(corpus, seed=0, sequences=7, length=8, in_epochs=True)
+    rows = np.concatenate([in_epochs.batch(step, range(7))[1] for step in range(30)])
+    epochs = rows.reshape(7, 30 * 8)  # 31 windows would fit, and steps straddle the epochs
+    assert all(len(set(targets)) == 240 for targets in epochs)
+    assert all((np.diff(targets) < 0).sum() > 5 for targets in epochs)
+    assert len({targets.min() for targets in epochs}) > 2
+    assert np.array_equal(replace(in_epochs, skipped_steps=4).batch(1, range(7))[1], rows[35:42])
+
+
+def test_a_text_of_one_window_has_epochs_of_that_window(tmp_path):
+    corpus = save(tmp_path, ByteTokenizer(), [np.arange(9)], [np.arange(9)])
+    _, targets, _ = Loader(corpus, seed=0, sequences=3, length=8, in_epochs=True).batch(5, range(3))
+    assert targets.tolist() == [list(range(1, 9))] * 3
 
 
 def test_random_positions_are_sorted_and_spread(text):

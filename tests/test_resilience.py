@@ -5,10 +5,12 @@ import random
 import shutil
 import signal
 import time
+from functools import partialmethod
 
 import psutil
 import pytest
 import torch
+from models import randomised, tokens
 from scripts import (
     finish,
     flags,
@@ -18,12 +20,16 @@ from scripts import (
     metrics,
     same_weights,
     start,
+    tiny,
     torchrun,
     train,
     train_process,
     wait_for,
 )
 
+from lab.training.batches import Batch
+from lab.training.loss import Loss
+from lab.training.processes import World
 from model import GPT, GPTConfig
 
 
@@ -52,6 +58,22 @@ def test_compiled_runs_equal_an_eager_one(tmp_path, text):
         assert_same_losses(tmp_path / "eager", tmp_path / name)
         saved = load(tmp_path / name)
         GPT(GPTConfig(**saved["model_config"])).load_state_dict(saved["model"], strict=True)
+
+
+@pytest.mark.slow
+def test_compiling_leaves_the_gradients_of_float32_attention_in_float32(monkeypatch):
+    """Dynamo and its backward graph alone: the generated kernels round in their own way."""
+    compile_module = torch.nn.Module.compile
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(compile_module, backend="aot_eager"))
+    inputs = tokens(4, 33)
+    gradients = []
+    for choice in ("false", "true"):
+        model = randomised("cope").train()
+        loss = Loss(model, tiny(compile=choice), World(model.device), torch.bfloat16)
+        loss(Batch(inputs[:, :-1], inputs[:, 1:])).backward()
+        gradients.append(model.blocks[-1].attn.q.weight.grad)
+    eager, compiled = gradients
+    assert (compiled - eager).norm() < 1e-4 * eager.norm()
 
 
 @pytest.mark.slow

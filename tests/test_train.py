@@ -5,6 +5,7 @@ import math
 import resource
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,11 +27,14 @@ from scripts import (
     write_text,
 )
 
+import sample
+import train as train_script
 from data.errors import UserError
 from eval import evaluate
 from lab.checkpoint import load_model
 from lab.device import choose_compile, choose_device, out_of_memory
 from lab.settings import Settings
+from lab.training.experiment import plan
 from lab.training.optimizer import Optimizer
 from lab.training.resume import find_checkpoint
 
@@ -67,6 +71,51 @@ def test_a_resume_with_other_intervals_equals_an_uninterrupted_run(tmp_path, tex
     moved = shutil.copytree(text, tmp_path / "moved")
     assert "resuming after update 10" in train(tmp_path, moved, dropout=0.1, eval_interval=3, checkpoint_interval=7)
     assert same_weights(tmp_path, trained) and metrics(tmp_path, "train_loss") == metrics(trained, "train_loss")
+
+
+def test_snapshots_hold_the_weights_of_their_update(tmp_path, text, trained):
+    out = tmp_path / "run"
+    train(out, text, dropout=0.1, keep_interval=8, stop_at=8)
+    at_8 = load(out)["model"]
+    train(out, text, dropout=0.1, keep_interval=8)
+    assert same_weights(out, trained)
+    assert sorted(path.name for path in out.glob("*.pt")) == ["ckpt-16.pt", "ckpt-8.pt", "ckpt.pt"]
+    kept = torch.load(out / "ckpt-8.pt", weights_only=True)
+    assert kept["iter"] == 8 and "optimizers" not in kept
+    assert all(torch.equal(weight, at_8[name]) for name, weight in kept["model"].items())
+    assert sample.sample(out / "ckpt-8.pt", max_new_tokens=5)
+    assert "kept all" in train(tmp_path / "on", text, init_from=out / "ckpt-8.pt", max_iters=1)
+
+    with pytest.raises(UserError, match="own folder"):
+        train(out, text, init_from=out / "ckpt-8.pt", overwrite=True)
+    (out / "ckpt-16.pt").replace(out / "ckpt.pt")
+    with pytest.raises(UserError, match="is a snapshot"):
+        train(out, text, dropout=0.1)
+    (out / "ckpt-best.pt").write_text("mine")
+    train(out, text, max_iters=1, overwrite=True)
+    assert sorted(path.name for path in out.glob("*.pt")) == ["ckpt-best.pt", "ckpt.pt"]
+
+
+def test_a_run_from_before_epochs_resumes_under_a_preset_that_now_has_them(tmp_path, text):
+    for name, rules in (("new", 2), ("whole", 1), ("old", 1)):
+        settings = tiny(data=text, out_dir=tmp_path / name, stop_at=0 if name == "whole" else 8)
+        train_script.train(settings=replace(settings, rules=rules))
+    with pytest.raises(UserError, match="sampling was random, now epochs"):
+        train(tmp_path / "new", text, sampling="epochs")
+    saved = load(tmp_path / "old")
+    del saved["settings"]["sampling"], saved["settings"]["rules"]
+    torch.save(saved, tmp_path / "old/ckpt.pt")
+    assert "with replacement" in train(tmp_path / "old", text, sampling="epochs", stop_at=12)
+    assert "with replacement" in train(tmp_path / "old", text, sampling="epochs")
+    assert same_weights(tmp_path / "old", tmp_path / "whole")
+
+
+def test_the_memory_estimate_counts_attention_that_has_no_fused_kernel(text, monkeypatch):
+    monkeypatch.setattr("lab.training.experiment.memory_bytes", lambda device: 10**9)
+    shape = {"data": text, "block_size": 1024, "batch_size": 128}
+    plan(tiny(posenc="rope", **shape), None, torch.device("cpu"))
+    with pytest.raises(UserError, match="needs over 2 GB.*batch_size"):
+        plan(tiny(posenc="cope", **shape), None, torch.device("cpu"))
 
 
 def test_a_used_folder_is_left_alone_unless_overwritten(tmp_path, text, trained, monkeypatch):

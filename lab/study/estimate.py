@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 
 from lab.cli import table
-from lab.device import synchronize
+from lab.device import peak_flops
 from lab.inference.extend import USUAL_METHODS
 from lab.probes.options import SAMPLES
 from lab.study.grid import Study
@@ -15,6 +15,7 @@ from lab.study.job import Job
 from lab.study.plan import Plan
 
 START_UP = 10  # seconds for each run
+OTHER_GPU = 3e13  # FLOP/s, a guess
 
 
 def describe(study: Study, plan: Plan, todo: list[Job]) -> str:
@@ -39,9 +40,11 @@ def describe(study: Study, plan: Plan, todo: list[Job]) -> str:
 
 def flops_per_second(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     """A rough figure for training: a share of that of a matrix product."""
-    size = 512 if device.type == "cpu" else 4096
     share = 0.45 if dtype == torch.float32 else 0.2
-    x = torch.ones(size, size, device=device, dtype=dtype)
+    if device.type != "cpu":  # to time one would leave this process holding some of the GPU's memory
+        return share * (peak_flops(device, dtype) or OTHER_GPU)
+    size = 512
+    x = torch.ones(size, size, dtype=dtype)
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     times = []
@@ -49,7 +52,6 @@ def flops_per_second(device: torch.device, dtype: torch.dtype, threads: int) -> 
         for _ in range(5):
             start = time.perf_counter()
             x @ x
-            synchronize(device)
             times.append(time.perf_counter() - start)
     finally:
         torch.set_num_threads(own_threads)

@@ -1,7 +1,7 @@
 """Checking a whole study before its first run, and working out what is left to do."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from lab.plugins import is_from_a_file
 from lab.probes.inputs import choose_lengths, halves, supported, usual_lengths
 from lab.probes.options import EvalOptions
 from lab.provenance import changes, probing_origin, training_origin
-from lab.settings import TEXT, Settings
+from lab.settings import NO_EPOCHS, TEXT, Settings
 from lab.study.grid import Run, Study
 from lab.study.job import Job, stored_record
 from lab.training.advice import advice
@@ -54,6 +54,7 @@ def plan_study(study: Study) -> Plan:
 
     first_of_each_arm = {job.run.arm: job.experiment for job in reversed(jobs.values())}
     notices = [message for experiment in first_of_each_arm.values() for message in advice(experiment)]
+    notices += planner.notices
     texts = {each.corpus.fingerprint: each for each in experiments.values()}
     notices += filter(None, (each.settings.leak_warning(each.corpus) for each in texts.values()))
     devices = choose_devices(study, list(experiments.values()), planner.device)
@@ -82,7 +83,8 @@ class Planner:
             self.precision = dtype_name(stored_dtype(stored, stored["dtype"], self.device))
         else:
             self.precision = dtype_name(choose_dtype(asked, self.device))
-        self.rules = Settings.from_stored(stored).rules if stored else Settings.rules
+        self.stored = Settings.from_stored(stored) if stored else Settings()
+        self.notices: list[str] = []
 
     def load_text(self, settings: Settings, source: Checkpoint | None) -> Corpus:
         key = (settings.init_from, *(getattr(settings, name) for name in TEXT))
@@ -92,7 +94,10 @@ class Planner:
         return self.corpora[key]
 
     def experiment(self, run: Run) -> Experiment:
-        run.settings = replace(run.settings, rules=self.rules)
+        asked_sampling = run.settings.sampling
+        run.settings = run.settings.following(self.stored)
+        if run.settings.sampling != asked_sampling:
+            self.notices.append(NO_EPOCHS)
         try:
             experiment = plan(run.settings, self.sources.get(run.settings.init_from), self.device, self.load_text)
             check_workers_can_build(experiment.settings.posenc)

@@ -58,6 +58,10 @@ def idle_settings(experiment: Experiment) -> dict[str, str]:
         idle["flex"] = f"{settings.posenc} has no distance bias and no window"
     if settings.stop_at >= settings.max_iters:
         idle["stop_at"] = f"the run ends after max_iters={settings.max_iters}"
+    if settings.keep_interval > settings.max_iters:
+        idle["keep_interval"] = f"the run ends after max_iters={settings.max_iters}"
+    if settings.data == "recall":
+        idle["sampling"] = "the recall task makes new sequences at every step"
     if settings.wandb == "disabled":
         idle |= dict.fromkeys(("wandb_project", "wandb_run_name", "wandb_group"), "wandb is disabled")
     return idle

@@ -13,10 +13,12 @@ from data.loader import Loader
 from data.tokenizer import from_state
 from lab.checkpoint import Checkpoint
 from lab.device import memory_bytes
+from lab.probes.words import has_spaces
 from lab.settings import Settings
 from lab.training.scaffold import check_scaffold
+from lab.training.scramble import Scrambler, read_scramble
 from lab.transfer import SHAPE, inherit, updates_behind
-from model import GPTConfig
+from model import GPTConfig, general_chunk_size
 
 
 @dataclass
@@ -42,7 +44,16 @@ class Experiment:
             random_positions=settings.random_positions,
             recall_steps=settings.max_iters if settings.data == "recall" else 0,
             skipped_steps=self.skipped_batches,
+            in_epochs=settings.sampling == "epochs",
+            scramble=self.scrambler(),
         )
+
+    def scrambler(self) -> Scrambler | None:
+        if self.settings.scramble == "none":
+            return None
+        tokenizer = self.corpus.tokenizer
+        spaces = has_spaces(tokenizer, self.corpus.val.documents())  # as the probe decides it
+        return Scrambler(tokenizer, spaces, *read_scramble(self.settings))
 
 
 def load_text(settings: Settings, source: Checkpoint | None) -> Corpus:
@@ -61,16 +72,18 @@ def plan(
     if settings.learning_rate == 0:
         raise UserError("learning_rate must be above 0.")
     check_scaffold(settings)
+    if settings.scramble != "none":
+        read_scramble(settings)
     config = model_config(settings, source)
     check_memory(config, settings.batch_size, device)
-    check_encoding(config, device)
+    encoding = checked_encoding(config, device)
 
     corpus = load_text(settings, source)
     if not source:
         config.vocab_size = corpus.tokenizer.vocab_size
         if not config.causal:
             config.vocab_size += 1  # for the mask
-        check_memory(config, settings.batch_size, device)
+    check_memory(config, settings.batch_size, device, encoding)
     for name, split, needed in (("training", corpus.train, settings.block_size + 1), ("validation", corpus.val, 2)):
         if len(split) < needed:
             advice = "Give more text, or lower block_size."
@@ -100,9 +113,22 @@ def memory_needed(config: GPTConfig, batch_size: int) -> tuple[int, int]:
     return 12 * weights, 2 * batch_size * config.block_size * values_per_token
 
 
-def check_memory(config: GPTConfig, batch_size: int, device: torch.device) -> None:
+def memory_for_scores(config: GPTConfig, batch_size: int, encoding: posenc.Encoding) -> int:
+    """A lower bound in bytes for attention without a fused kernel: one chunk's scores, weights and gradient."""
+    if not (encoding.general or (config.random_positions and encoding.uses("distance_bias"))):
+        return 0
+    queries = min(config.block_size, general_chunk_size(config.block_size))
+    keys = min(config.block_size, encoding.attention_window or config.block_size)
+    return 3 * 4 * batch_size * config.n_head * queries * keys
+
+
+def check_memory(
+    config: GPTConfig, batch_size: int, device: torch.device, encoding: posenc.Encoding | None = None
+) -> None:
     weights, activations = memory_needed(config, batch_size)
     needed = weights + activations
+    if encoding is not None:
+        needed += memory_for_scores(config, batch_size, encoding)
     available = memory_bytes(device)
     if needed > available:
         names = "n_embd, n_layer or vocab_size" if weights > available / 2 else "batch_size or block_size"
@@ -112,7 +138,7 @@ def check_memory(config: GPTConfig, batch_size: int, device: torch.device) -> No
         )
 
 
-def check_encoding(config: GPTConfig, device: torch.device) -> None:
+def checked_encoding(config: GPTConfig, device: torch.device) -> posenc.Encoding:
     too_large = UserError(f"the parameters of {config.posenc} do not fit in memory. Lower its size.")
     try:
         encoding = posenc.build(config.posenc, config.shape)
@@ -130,3 +156,4 @@ def check_encoding(config: GPTConfig, device: torch.device) -> None:
         raise UserError("random_positions must be at least block_size.")
     if config.random_positions > encoding.max_length:
         raise UserError(f"random_positions must be at most the {encoding.max_length} positions of {encoding.spec}.")
+    return encoding

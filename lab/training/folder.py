@@ -1,6 +1,7 @@
-"""The plain files of a run folder: config.json and metrics.jsonl."""
+"""The files of a run folder: config.json, metrics.jsonl, and the names of the snapshots."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -24,9 +25,15 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def snapshots(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("ckpt-*.pt") if re.fullmatch(r"ckpt-\d+", path.stem)]
+
+
 def clear(folder: Path) -> None:
     """Remove a run's own files, and nothing else that the user keeps there."""
     shutil.rmtree(folder / "eval", ignore_errors=True)
+    for path in snapshots(folder):
+        path.unlink()
     for name in ("ckpt.pt", "metrics.jsonl", "summary.jsonl", "failure.txt", "config.json"):
         (folder / name).unlink(missing_ok=True)
 

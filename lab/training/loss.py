@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch.nn.parallel import DistributedDataParallel
 
 from data.errors import UserError
@@ -51,8 +52,14 @@ class Loss:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The sum over the batch's targets."""
-        with autocast(self.device, self.dtype):
+        with autocast(self.device, self.dtype), self.compiler_settings():
             return self.module(batch.inputs, batch.targets, batch.pos, self.flex)
+
+    def compiler_settings(self) -> AbstractContextManager[None]:
+        """It would assume that backward runs under autocast too, and give float32 attention 16-bit gradients."""
+        if self.mode != "compiled":
+            return nullcontext()
+        return functorch_config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
 
     def syncing_gradients(self, sync: bool) -> AbstractContextManager[None]:
         """The processes need to exchange gradients only in a step's last pass."""

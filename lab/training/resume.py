@@ -11,9 +11,9 @@ from data.errors import UserError, notice
 from lab import checkpoint
 from lab.checkpoint import Checkpoint
 from lab.provenance import Origin, changes, training_origin
-from lab.settings import Settings
+from lab.settings import NO_EPOCHS, Settings
 from lab.training.experiment import load_text
-from lab.training.folder import read_metrics, read_record
+from lab.training.folder import read_metrics, read_record, snapshots
 from lab.transfer import inherit, source_weights
 
 WAY_OUT = "Choose another --out_dir, or discard that run with --overwrite=true."
@@ -28,7 +28,8 @@ class Found(NamedTuple):
 def find_checkpoint(settings: Settings) -> Found:
     """Looks, and changes nothing."""
     folder = Path(settings.out_dir)
-    if Path(settings.init_from).resolve() in (folder.resolve(), (folder / "ckpt.pt").resolve()):
+    own_paths = [folder, folder / "ckpt.pt", *snapshots(folder)]
+    if Path(settings.init_from).resolve() in [path.resolve() for path in own_paths]:
         raise UserError("init_from names this run's own folder. Choose another --out_dir.")
     if settings.overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("with --max-restarts, --overwrite would discard the run at every restart. Leave it out.")
@@ -43,7 +44,10 @@ def find_checkpoint(settings: Settings) -> Found:
 
     if saved:
         old = Settings.from_stored(saved["settings"])
-        settings = replace(settings, rules=old.rules)
+        asked_sampling = settings.sampling
+        settings = settings.following(old)
+        if settings.sampling != asked_sampling:
+            notice(NO_EPOCHS)
         if source:
             settings = settings.with_defaults(random_positions=old.random_positions)
             settings = replace(settings, explicit=settings.explicit | {"random_positions"})
@@ -60,9 +64,9 @@ def refuse_foreign_files(folder: Path) -> None:
     if (folder / "ckpt.pt").exists():
         checkpoint.load(folder / "ckpt.pt")  # refuses another program's
         return
-    for name in ("eval", "metrics.jsonl"):
-        if (folder / name).exists():
-            raise UserError(f"{folder / name} belongs to no nanopos run. Move it, or choose another --out_dir.")
+    for path in (folder / "eval", folder / "metrics.jsonl", *snapshots(folder)):
+        if path.exists():
+            raise UserError(f"{path} belongs to no nanopos run. Move it, or choose another --out_dir.")
 
 
 def find_source(settings: Settings, saved: Checkpoint | None) -> Checkpoint | None:
@@ -70,7 +74,9 @@ def find_source(settings: Settings, saved: Checkpoint | None) -> Checkpoint | No
         return None
     if saved and saved["source"]:  # a resume does not need the source's weights, which may be gone
         return saved["source"] | {"tokenizer": saved["tokenizer"]}
-    return checkpoint.load(settings.init_from)
+    source = checkpoint.load(settings.init_from)
+    source.pop("optimizers", None)  # most of the file, which every process would be sent
+    return source
 
 
 def refuse_differences(differences: str, folder: Path) -> None:
@@ -79,6 +85,8 @@ def refuse_differences(differences: str, folder: Path) -> None:
 
 
 def check_resumable(saved: Checkpoint, settings: Settings, source: Checkpoint | None) -> None:
+    if "optimizers" not in saved:
+        raise UserError(f"the ckpt.pt in {settings.out_dir} is a snapshot, which cannot resume. Give it as init_from.")
     old = Settings.from_stored(saved["settings"])
     # A checkpoint knows its tokens by their fingerprint, so the text may move.
     movable = [] if "recall" in (settings.data, old.data) else ["data", "val_data", "text_encoding"]

@@ -165,11 +165,17 @@ class Run:
                 "Any checkpoint is from before that. Try a lower learning_rate."
             )
 
+    @property
+    def is_snapshot_due(self) -> bool:
+        return self.settings.keep_interval > 0 and self.step % self.settings.keep_interval == 0
+
     def save(self, model: GPT, optimizer: Optimizer) -> None:
         def write() -> None:
             progress = {"iter": self.step, "train_seconds": self.seconds}
-            state = checkpoint.pack(model, self.tokenizer, **progress, **self.record, **optimizer.state_dict())
-            checkpoint.save(state, self.folder / "ckpt.pt")
+            state = checkpoint.pack(model, self.tokenizer, **progress, **self.record)
+            if self.is_snapshot_due:  # first, since a resume never comes back to this update
+                checkpoint.save(state, self.folder / f"ckpt-{self.step}.pt")
+            checkpoint.save(state | optimizer.state_dict(), self.folder / "ckpt.pt")
 
         self.world.from_main(write)
 
