@@ -164,10 +164,10 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(tmp_path, text, n
 @pytest.mark.slow
 def test_training_memory_grows_neither_with_the_corpus_nor_over_time(tmp_path):
     sizes = {}
-    for name, tokens in (("small", 10**5), ("large", 15 * 10**7)):
+    for name, n_tokens in (("small", 10**5), ("large", 15 * 10**7)):
         data, out = tmp_path / name, tmp_path / f"{name}-run"
         data.mkdir()
-        for split, count in (("train", tokens), ("val", 10**4)):
+        for split, count in (("train", n_tokens), ("val", 10**4)):
             torch.randint(256, (count,), dtype=torch.int16).numpy().tofile(data / f"{split}.bin")
         (data / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 256, "itos": {i: chr(i + 32) for i in range(256)}}))
         process = start(
