@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import TINY, randomised, tokens
+from nanopos.data.loader import IGNORE
 from nanopos.data.tokenizer import ByteTokenizer
 from nanopos.lab import checkpoint
+from nanopos.lab.inference.scoring import score
 from nanopos.lab.transfer import convert_rope
 from nanopos.model import GPT, GPTConfig
 from torch.testing import assert_close
@@ -292,6 +294,18 @@ def test_a_long_evaluation_leaves_no_trace(spec):
 def test_400_tokens_through_the_cache(name):
     model, idx = long_enough(name, 400, n_layer=1), tokens(1, 400)
     same(through_cache(model, idx, [1] * 400), model(idx), 1e-3)
+
+
+@pytest.mark.parametrize("spec", [*NAMES, "rope+shift+shift/txl+shift:window=3", "rope:window=2/ssmax"])
+def test_scoring_under_a_window_leaves_out_only_what_cannot_matter(spec):
+    model = randomised(spec, window=3)
+    inputs, targets = tokens(2, 16).numpy()
+    expected = F.cross_entropy(
+        model(torch.from_numpy(inputs)[None])[0, -2:], torch.tensor(targets[-2:]), reduction="none"
+    )
+    targets[:-2] = IGNORE
+    [losses] = score(model, [(inputs, targets)])
+    same(torch.from_numpy(losses).float(), expected)
 
 
 def test_a_window_bounds_the_cache():

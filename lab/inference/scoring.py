@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from data.errors import UserError
 from data.loader import IGNORE, Ids
-from model import GPT
+from model import GPT, narrower
 
 Window = tuple[Ids, Ids]  # inputs and targets of one length; targets that are IGNORE are not scored
 Floats = NDArray[np.float64]
@@ -73,6 +73,15 @@ def score(
     return results
 
 
+def receptive_field(model: GPT, length: int) -> int:
+    """How far back an output can depend on the input. Under a window, each layer reaches one window further."""
+    window = narrower(model.config.window, model.posenc.attention_window)
+    can_start_anywhere = all(part.relative or not part.reads_positions for part in model.posenc.simple_parts)
+    if not window or not can_start_anywhere or model.config.random_positions:
+        return length
+    return model.config.n_layer * (window - 1 + model.posenc.lookback)
+
+
 def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[Floats]:
     inputs, targets = (np.stack(side) for side in zip(*windows))
     refuse_unknown_ids(model, max(inputs.max(), targets.max()))
@@ -80,6 +89,7 @@ def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[F
     y = torch.from_numpy(targets).to(model.device)
     first_scored = (targets != IGNORE).any(0).argmax()  # the tokens before it need no output
     y = y[:, first_scored:]
+    x = x[:, max(0, first_scored - receptive_field(model, x.size(1))) :]
     scored = y != IGNORE
     hidden = model.hidden(x, position_ids(model, x.size(1)), last=y.size(1))[scored]  # (targets, C)
     at_once = max(1, 2**22 // model.config.vocab_size)  # all logits at once can outweigh the model

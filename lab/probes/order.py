@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from data.loader import IGNORE, choose_masks
 from lab.inference.scoring import Floats, Window, mask_id
 from lab.probes.inputs import ProbeInput, Spans, longest
 from lab.probes.rows import Row
-from lab.probes.words import NO_SPACES, REORDERINGS, Word, has_spaces, split_sentences, split_words
+from lab.probes.words import NO_SPACES, REORDERINGS, Sentence, Word, has_spaces, split_sentences, split_words
 
 
 def order(probe: ProbeInput, variants: Sequence[str] = tuple(REORDERINGS), most_intact: int = 2**20) -> Iterator[Row]:
@@ -21,24 +22,30 @@ def order(probe: ProbeInput, variants: Sequence[str] = tuple(REORDERINGS), most_
             yield Row("order", variant, 1, note="no window holds five words")
         return
 
-    def target_losses(variant: str, intact: int) -> list[Floats]:
-        windows = []
-        for i, (tokens, words) in enumerate(zip(spans.tokens, words_by_span)):
-            first, *rest = words  # the window's edge may have cut the first word, so that one stays too
-            far = rest[: -1 - intact]
-            near = rest[-1 - intact :]  # the intact words, and the target
-            sentences = split_sentences(probe.tokenizer, tokens, far)
-            reordered = REORDERINGS[variant](sentences, np.random.default_rng([i, intact]))
-            windows.append(target_window(tokens, [first, *reordered, *near], mask_id(probe.model), seed=i))
-        return probe.score(windows)
+    mask = mask_id(probe.model)
+    real_windows = [target_window(spans.tokens[i], words, mask, seed=i) for i, words in enumerate(words_by_span)]
+    real_losses = probe.score(real_windows)
 
-    real_losses = target_losses("shuffle", intact=probe.block_size)  # that is, every word
+    @cache
+    def far_sentences(i: int, intact: int) -> list[Sentence]:
+        far = words_by_span[i][1 : -1 - intact]  # the window's edge may have cut the first word, so that one stays too
+        return split_sentences(probe.tokenizer, spans.tokens[i], far)
+
+    def rises_in_loss(variant: str, intact: int) -> list[Floats]:
+        changed = {}  # a span with nothing to move, such as a single sentence, needs no second pass
+        for i, words in enumerate(words_by_span):
+            far = REORDERINGS[variant](far_sentences(i, intact), np.random.default_rng([i, intact]))
+            reordered = [words[0], *far, *words[1 + len(far) :]]
+            if reordered != words:
+                changed[i] = target_window(spans.tokens[i], reordered, mask, seed=i)
+        losses = dict(zip(changed, probe.score(list(changed.values()))))
+        return [losses.get(i, real) - real for i, real in enumerate(real_losses)]
+
     usual_words = np.median([len(words) for words in words_by_span])
     most_intact = int(min(most_intact, usual_words * 2 / 3))
     for variant in variants:
         for intact in (2**k for k in range(most_intact.bit_length())):
-            rises = [loss - real for loss, real in zip(target_losses(variant, intact), real_losses)]
-            row = spans.row("order", variant, intact, rises)
+            row = spans.row("order", variant, intact, rises_in_loss(variant, intact))
             yield row if spaces else replace(row, note=NO_SPACES)
 
 

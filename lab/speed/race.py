@@ -1,10 +1,11 @@
-"""The race to nanoGPT's validation loss: its CPU recipe on transformers' GPT-2, against two runs of train.py."""
+"""The race to nanoGPT's validation loss: its CPU recipe on transformers' GPT-2, against presets of train.py."""
 
-import io
 import math
+import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -14,55 +15,65 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data.corpus import Corpus
 from data.errors import notice
 from data.loader import Ids, Loader, validation_windows
 from data.prepare import prepare
+from lab.fresh import start_fresh
 from lab.speed.peers import hf_gpt2, training_step
 from lab.speed.timing import Result, ratio, seconds
-from lab.training.folder import read_metrics
+from lab.training.folder import append_metrics, read_metrics
 from model import GPTConfig
 
 GOAL = 1.89  # nats a character
 SEEDS = (1, 2, 3)  # the presets were tuned on seed 100
-PRESETS = ("race", "race_open")
+PRESETS = ("race", "race_learned", "race_open")
 BATCH_SIZE = 12  # of nanoGPT's recipe
 BLOCK_SIZE = 64
 
 
 class Finish(NamedTuple):
-    seconds: float  # of training
+    training: float  # seconds spent in updates
+    process: float  # seconds from its start to its end
     loss: float  # on the validation set
 
 
 def race(train: Callable[..., Path], data: str, steps: int, rounds: int, device: torch.device) -> Iterator[Result]:
-    corpus = prepare(data, "char")
-    finishes: dict[str, list[Finish]] = {name: [] for name in ("baseline", *PRESETS)}
+    prepare(data, "char")  # once, so that no contender pays for it
+    contenders = {"baseline": partial(nanogpt_recipe, data=data, steps=steps, device=device)}
+    for preset in PRESETS:
+        contenders[preset] = partial(train, preset, data=data, device=str(device), wandb="disabled", summary=False)
+    finishes: dict[str, list[Finish]] = {name: [] for name in contenders}
     for seed in SEEDS[:rounds]:
-        for name in finishes:
-            if name == "baseline":
-                finish = nanogpt_recipe(corpus, seed, steps, device)
-            else:
-                finish = our_preset(train, name, data, seed, device)
+        for name, contender in contenders.items():
+            finish = run_alone(contender, seed)
             finishes[name].append(finish)
-            notice(f"{name}, seed {seed}: {finish.loss:.4f} in {finish.seconds:.1f} s")
+            notice(f"{name}, seed {seed}: {finish.loss:.4f} in {finish.training:.1f} s")
 
-    baseline_times = [finish.seconds for finish in finishes["baseline"]]
+    baseline_training, baseline_process, _ = zip(*finishes["baseline"])
     for name, own in finishes.items():
-        times, losses = zip(*own)
-        figures = f"{mean(times):.1f} s to loss {mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
+        training, process, losses = zip(*own)
+        figures = f"{mean(training):.1f} s to loss {mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
         if name == "baseline":
-            yield Result(f"nanoGPT's recipe, {steps:,} steps", "", figures)
+            yield Result(f"nanoGPT's recipe, {steps:,} steps", "", f"{figures}; {mean(process):.1f} s as a process")
+        elif mean(losses) > GOAL:
+            yield Result(f"{name}: times faster to loss {GOAL}", "goal not reached", figures)
         else:
-            faster = ratio(baseline_times, times) if mean(losses) <= GOAL else "goal not reached"
-            yield Result(f"{name}: times faster to loss {GOAL}", faster, figures)
+            yield Result(f"{name}: times faster to loss {GOAL}", ratio(baseline_training, training), figures)
+            yield Result(f"{name}: as whole processes", ratio(baseline_process, process), f"{mean(process):.1f} s")
 
 
-def our_preset(train: Callable[..., Path], preset: str, data: str, seed: int, device: torch.device) -> Finish:
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        train(preset, data=data, seed=seed, device=str(device), out_dir=folder, wandb="disabled", summary=False)
-        final = read_metrics(Path(folder))[-1]
-    return Finish(final["train_seconds"], final["val_loss"])
+def run_alone(contender: Callable[..., object], seed: int) -> Finish:
+    """In a fresh process, which leaves its metrics in a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        out_dir, log = Path(folder, "run"), Path(folder, "log")
+        start = time.perf_counter()
+        process = start_fresh(partial(contender, seed=seed, out_dir=out_dir), log, os.environ)
+        process.communicate()
+        process_seconds = time.perf_counter() - start
+        if process.returncode:
+            raise ChildProcessError(f"a run of the race failed:\n{log.read_text('utf-8', 'replace')}")
+        final = read_metrics(out_dir)[-1]
+    return Finish(final["train_seconds"], process_seconds, final["val_loss"])
 
 
 def nanogpt_learning_rate(step: int, steps: int) -> float:
@@ -73,7 +84,8 @@ def nanogpt_learning_rate(step: int, steps: int) -> float:
     return 1e-4 + 9e-4 * (1 + math.cos(math.pi * progress)) / 2
 
 
-def nanogpt_recipe(corpus: Corpus, seed: int, steps: int, device: torch.device) -> Finish:
+def nanogpt_recipe(data: str, steps: int, device: torch.device, seed: int, out_dir: Path) -> None:
+    corpus = prepare(data, "char")
     torch.manual_seed(seed)
     model = hf_gpt2(GPTConfig(vocab_size=corpus.tokenizer.vocab_size, block_size=BLOCK_SIZE)).to(device)
     groups = [
@@ -102,4 +114,6 @@ def nanogpt_recipe(corpus: Corpus, seed: int, steps: int, device: torch.device) 
         for inputs, targets in validation_windows(corpus.val, BLOCK_SIZE, len(corpus.val), None):
             [logits] = forward(on_device(inputs[None]))
             nats += F.cross_entropy(logits, on_device(targets), reduction="sum").item()
-    return Finish(training_seconds, nats / (len(corpus.val) - 1))
+    out_dir.mkdir()
+    val_loss = nats / (len(corpus.val) - 1)
+    append_metrics(out_dir, {"iter": steps, "train_seconds": training_seconds, "val_loss": val_loss})
