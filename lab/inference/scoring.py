@@ -79,7 +79,8 @@ def receptive_field(model: GPT, length: int) -> int:
     can_start_anywhere = all(part.relative or not part.reads_positions for part in model.posenc.simple_parts)
     if not window or not can_start_anywhere or model.config.random_positions:
         return length
-    return model.config.n_layer * (window - 1 + model.posenc.lookback)
+    layers = range(model.config.n_layer)
+    return sum(window - 1 + model.posenc.in_layer(layer).lookback for layer in layers)
 
 
 def score_batch(model: GPT, windows: Sequence[Window], accuracy: bool) -> list[Floats]:
