@@ -5,10 +5,12 @@ import random
 import shutil
 import signal
 import time
+from functools import partialmethod
 
 import psutil
 import pytest
 import torch
+from models import randomised, tokens
 from scripts import (
     finish,
     flags,
@@ -18,12 +20,16 @@ from scripts import (
     metrics,
     same_weights,
     start,
+    tiny,
     torchrun,
     train,
     train_process,
     wait_for,
 )
 
+from lab.training.batches import Batch
+from lab.training.loss import Loss
+from lab.training.processes import World
 from model import GPT, GPTConfig
 
 
@@ -52,6 +58,22 @@ def test_compiled_runs_equal_an_eager_one(tmp_path, text):
         assert_same_losses(tmp_path / "eager", tmp_path / name)
         saved = load(tmp_path / name)
         GPT(GPTConfig(**saved["model_config"])).load_state_dict(saved["model"], strict=True)
+
+
+@pytest.mark.slow
+def test_compiling_leaves_the_gradients_of_float32_attention_in_float32(monkeypatch):
+    """Dynamo and its backward graph alone: the generated kernels round in their own way."""
+    compile_module = torch.nn.Module.compile
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(compile_module, backend="aot_eager"))
+    inputs = tokens(4, 33)
+    gradients = []
+    for choice in ("false", "true"):
+        model = randomised("cope").train()
+        loss = Loss(model, tiny(compile=choice), World(model.device), torch.bfloat16)
+        loss(Batch(inputs[:, :-1], inputs[:, 1:])).backward()
+        gradients.append(model.blocks[-1].attn.q.weight.grad)
+    eager, compiled = gradients
+    assert (compiled - eager).norm() < 1e-4 * eager.norm()
 
 
 @pytest.mark.slow
@@ -142,10 +164,10 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(tmp_path, text, n
 @pytest.mark.slow
 def test_training_memory_grows_neither_with_the_corpus_nor_over_time(tmp_path):
     sizes = {}
-    for name, tokens in (("small", 10**5), ("large", 15 * 10**7)):
+    for name, n_tokens in (("small", 10**5), ("large", 15 * 10**7)):
         data, out = tmp_path / name, tmp_path / f"{name}-run"
         data.mkdir()
-        for split, count in (("train", tokens), ("val", 10**4)):
+        for split, count in (("train", n_tokens), ("val", 10**4)):
             torch.randint(256, (count,), dtype=torch.int16).numpy().tofile(data / f"{split}.bin")
         (data / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 256, "itos": {i: chr(i + 32) for i in range(256)}}))
         process = start(
