@@ -25,6 +25,7 @@ from lab.study.grid import LABELS, read_study
 from lab.study.plan import plan_study
 
 NASTY = "=<b>$x$|*`"
+AGAIN = {"probes": "order,recall", "wandb": "disabled"}  # the same rows, without the slow pictures of inspect
 
 
 def small(out, text, **more):
@@ -120,7 +121,7 @@ def test_each_runs_summary_in_wandb_holds_its_headline_values(study):
 
 def test_only_new_runs_are_added_and_stale_ones_are_flagged(study, tmp_path):
     out = shutil.copytree(study[0], tmp_path / "out", symlinks=True)
-    config, settings = study[0].parent / "mine.py", study[1] | {"out_dir": out, "wandb": "disabled"}
+    config, settings = study[0].parent / "mine.py", study[1] | AGAIN | {"out_dir": out}
     jobs = jobs_of(config, **settings, seed=[2, 0, 1])
     assert [job.run.seed for job in jobs if not job.finished] == [2, 2] and len(jobs) == 6
     path = next(out.glob("runs/learned-seed=1-*/config.json"))
@@ -193,7 +194,7 @@ def test_a_study_robbed_of_its_files_still_ends_with_its_report(study, tmp_path,
     lost = ["rope-seed=0-*/ckpt.pt", "rope-seed=1-*/metrics.jsonl", "learned-seed=0-*/config.json"]
     for pattern in (*lost, "learned-seed=1-*/eval/study-*.json", "../study.json", "../results.csv"):
         damage(next((out / "runs").glob(pattern)))
-    shown = printed(ablate, study[0].parent / "mine.py", **study[1] | {"out_dir": out, "wandb": "disabled"})
+    shown = printed(ablate, study[0].parent / "mine.py", **study[1] | AGAIN | {"out_dir": out})
     assert "rope, seed 0: its ckpt.pt is missing" in shown and "rope, seed 1: its metrics.jsonl is missing" in shown
     probed = [
         [row for row in results(folder) if row["probe"] not in ("run", "validation")] for folder in (out, study[0])

@@ -6,7 +6,7 @@ import numpy as np
 
 from data.errors import UserError
 from data.loader import IGNORE, Ids
-from lab.inference.scoring import Floats, mask_id
+from lab.inference.scoring import Floats, Window, mask_id
 from lab.probes.inputs import ProbeInput
 from lab.probes.rows import Row
 from posenc import EncodingError, require
@@ -55,7 +55,7 @@ def token_losses(probe: ProbeInput, sentences: Sequence[Ids]) -> list[Floats]:
     if mask is None:
         return probe.score([(tokens[:-1], tokens[1:]) for tokens in sentences])
 
-    windows = []
+    windows: list[Window] = []
     first_windows = []  # of each sentence
     for tokens in sentences:
         first_windows.append(len(windows))

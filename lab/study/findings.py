@@ -26,7 +26,7 @@ def names(arms: list[Arm]) -> str:
 
 
 def other_targets(arms: list[Arm]) -> Iterator[str]:
-    by_hash = defaultdict(list)
+    by_hash: dict[str, list[Arm]] = defaultdict(list)
     for group in by_targets(arms, "length"):
         by_hash[group[0].targets("length")] += group
     if len(by_hash) > 1:
