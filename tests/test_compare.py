@@ -68,6 +68,7 @@ def test_snapshots_and_comparisons_leave_the_runs_own_results(run):
     assert [row["run"] for row in rows] == [str(run)] * 2 + [str(run / "ckpt-10.pt")] * 2
     assert [row["delta"] for row in rows[2:]] == pytest.approx([b["value"] - a["value"] for a, b in zip(own, early)])
     assert rows[2]["delta_low"] < rows[2]["delta"] < rows[2]["delta_high"]
+    assert "& run & ckpt-10 &" in next(run.glob("eval/vs-*/comparison.tex")).read_text()
     written = {path.name for path in run.glob("eval/vs-*/comparison*")}
     assert written == {f"comparison{end}" for end in (".json", ".csv", ".tex", "-length.png", "-length.pdf")}
 

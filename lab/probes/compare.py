@@ -34,8 +34,8 @@ class Column:
 def short_names(runs: Sequence[LoadedRun]) -> list[str]:
     """Without the folders that all share: ckpt-100 and ckpt-200. A run that is given again gets a number."""
     paths = [Path(run.name).parts or (".",) for run in runs]
-    n_shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))
-    names = [Path(*parts[n_shared:]).as_posix().removesuffix(".pt") for parts in paths]
+    n_shared = len(os.path.commonprefix(paths))
+    names = ["/".join(parts[n_shared:] or parts[-1:]).removesuffix(".pt") for parts in paths]
     return [f"{name} #{i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
 
 
