@@ -6,5 +6,5 @@ block_size = 64
 batch_size = 12
 head_lr_scale = 0.15
 learning_rate = 0.03
-max_iters = 320
-eval_interval = 320
+max_iters = 440
+eval_interval = 440
