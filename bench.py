@@ -3,6 +3,7 @@
 python bench.py
 python bench.py --measures=step --size=gpu
 python bench.py --measures=race --data=tinyshakespeare.txt
+python bench.py --check       # does training work on this GPU? It needs no peers and no network.
 """
 
 from collections.abc import Sequence
@@ -10,13 +11,14 @@ from typing import Any
 
 import torch
 
-from data.errors import notice
+from data.errors import UserError, notice
 from lab.cli import Parser, short_errors
 from lab.device import using_device
 from lab.options import checked
 from lab.plugins import plugged_in
 from lab.settings import read_settings
 from lab.speed import inference
+from lab.speed.check import Row, check_device
 from lab.speed.options import ROUNDS, BenchOptions
 from lab.speed.peers import describe_machine
 from lab.speed.race import race
@@ -26,9 +28,19 @@ from model import GPTConfig
 from train import train
 
 
-def bench(**flags: Any) -> list[Result]:
-    """bench(measures=["step"]) is `python bench.py --measures=step`. Returns the lines of the table that it prints."""
-    options = BenchOptions(**checked(BenchOptions, flags))
+def bench(**flags: Any) -> list[Result] | list[Row]:
+    """bench(measures=["step"]) is `python bench.py --measures=step`. Returns the lines of the table that it prints.
+
+    bench(check=True) raises ChildProcessError, after the whole table, if any path has failed.
+    """
+    given = checked(BenchOptions, flags)
+    options = BenchOptions(**given)
+    if options.check:
+        if idle := sorted(given.keys() - {"check", "device", "plugin"}):
+            raise UserError(f"--check takes only --device and --plugin. Leave out --{', --'.join(idle)}.")
+        with plugged_in(options.plugin), using_device(options.device) as device:
+            return check_device(train, device, options.plugin)
+
     size = read_settings([options.size], {})
     vocab_size = 50304 if size.tokenizer == "gpt2" else size.vocab_size
     config = GPTConfig(vocab_size, size.block_size, size.n_layer, size.n_head, size.n_embd)

@@ -3,17 +3,20 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from data.errors import UserError
+from data.errors import UserError, notice
 
 # Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -34,6 +37,38 @@ def keep_freed_memory() -> None:
         libc.mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
 
 
+def visible_gpus() -> list[str]:
+    """Their names, from NVIDIA's driver, which knows them even where torch does not."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace", timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing.stdout, re.MULTILINE)
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()  # CUDA stops at an entry that is no GPU
+    is_a_gpu = first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(names))
+    return names if is_a_gpu else []
+
+
+@cache  # so that it is said once
+def warn_of_unusable_gpu() -> None:
+    """Otherwise a run that was meant for the GPU takes days, and nothing says why."""
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        return
+    gpus = visible_gpus()
+    if not gpus:
+        return
+    if torch.version.cuda:
+        reason = f"is built for CUDA {torch.version.cuda}, and the driver may be too old for that"
+    else:
+        reason = "is built without CUDA"
+    notice(
+        f"\nWARNING: RUNNING ON THE CPU. This machine has a GPU ({gpus[0]}) that torch cannot use.\n"
+        f"torch {torch.__version__} {reason}.\n"
+        "Install a build for the CUDA version that nvidia-smi shows: https://pytorch.org/get-started/locally/\n"
+        "If you want the CPU, give --device=cpu.\n"
+    )
+
+
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         if torch.cuda.is_available():
@@ -42,6 +77,7 @@ def choose_device(name: str = "auto") -> torch.device:
             name = "mps"
         else:
             name = "cpu"
+            warn_of_unusable_gpu()
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
         raise UserError(f"device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")

@@ -21,3 +21,4 @@ class BenchOptions:
     baseline_steps: int = option(2000, "of nanoGPT's recipe", low=1)
     device: str = option("auto", "cpu, cuda or mps")
     plugin: tuple[str, ...] = plugin_option()
+    check: bool = option(False, "in place of the measures, check that training works on the device", switch=True)

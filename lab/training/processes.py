@@ -1,6 +1,8 @@
 """The processes of one run: one, or many under torchrun."""
 
+import io
 import os
+import pickle
 import secrets
 import time
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
 from data.errors import UserError, notice
@@ -36,24 +39,88 @@ def fresh_store() -> Any:
     return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
+def connect(backend: str, rank: int, size: int) -> None:
+    store = fresh_store()
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "not set")
+        raise UserError(
+            "gloo cannot connect the processes. On each node, set GLOO_SOCKET_IFNAME to the network interface that "
+            f"reaches the others, such as eth0 (`ip address` lists them). Here it is {interface}. "
+            f"gloo says: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def send(value: object) -> None:
+    """From rank 0: a pickle without the tensors, and then each of those in place, so that none is ever copied."""
+    tensors: list[Tensor] = []
+
+    class SkeletonPickler(pickle.Pickler):
+        def persistent_id(self, item: object) -> tuple[torch.Size, torch.dtype] | None:
+            if type(item) is not Tensor or not item.is_cpu or not item.is_contiguous():
+                return None  # pickled as usual
+            tensors.append(item)
+            return item.shape, item.dtype
+
+    skeleton = io.BytesIO()
+    SkeletonPickler(skeleton).dump(value)
+    dist.broadcast_object_list([skeleton.getvalue()], device=torch.device("cpu"))
+    for tensor in tensors:
+        broadcast_bytes(tensor)
+
+
+def receive() -> Any:
+    """What rank 0 sends. The unpickler meets the tensors in the order in which the pickler did."""
+
+    class SkeletonUnpickler(pickle.Unpickler):
+        def persistent_load(self, description: tuple[torch.Size, torch.dtype]) -> Tensor:
+            shape, dtype = description
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            broadcast_bytes(tensor)
+            return tensor
+
+    skeleton = [b""]
+    dist.broadcast_object_list(skeleton, device=torch.device("cpu"))
+    return SkeletonUnpickler(io.BytesIO(skeleton[0])).load()
+
+
+def broadcast_bytes(tensor: Tensor) -> None:
+    """Into a contiguous tensor, from rank 0's. As bytes, since gloo lacks some dtypes."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    dist.broadcast(flat.view(torch.uint8), src=0)
+
+
 class World:
+    left_open = False  # whether an earlier run in this process has failed and left its process group behind
+
     def __init__(self, device: torch.device) -> None:
         self.is_distributed = "RANK" in os.environ and "MASTER_ADDR" in os.environ
         self.rank = int(os.environ["RANK"]) if self.is_distributed else 0
         self.size = int(os.environ["WORLD_SIZE"]) if self.is_distributed else 1
         self.is_main = self.rank == 0
+        self.uses_nccl = self.is_distributed and device.type == "cuda"
         if self.is_distributed and device.type == "mps":
             raise UserError("torchrun does not work with device mps. Run one process, or use --device=cpu.")
         if self.is_distributed:
+            if World.left_open and dist.is_initialized():  # the caller has caught the error, and is trying again
+                dist.destroy_process_group()
+            World.left_open = False
             # Gradients go by NCCL. Small CPU tensors go by gloo, so that agreeing on them never stalls a GPU.
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=fresh_store(), rank=self.rank, world_size=self.size)
+            backend = "cpu:gloo,cuda:nccl" if self.uses_nccl else "gloo"
+            connect(backend, self.rank, self.size)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self.is_distributed:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure and self.uses_nccl:
+            # NCCL would wait for the other processes, which may be waiting for this one, and the error would never
+            # be printed. torchrun stops them when this one exits.
+            World.left_open = True
+        elif self.is_distributed:
             dist.destroy_process_group()
 
     def notice(self, message: str) -> None:
@@ -80,14 +147,16 @@ class World:
 
     def from_main(self, make: Callable[[], T]) -> T:
         """Call `make` on rank 0, and give every process its result or its refusal. Nodes need no shared disk."""
-        box: list[Any] = [None]
+        result: T | Exception
         if self.is_main:
             try:
-                box[0] = make()
+                result = make()
             except (UserError, EncodingError, OSError) as error:
-                box[0] = error
-        if self.is_distributed:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
-        if isinstance(box[0], Exception):
-            raise box[0]
-        return box[0]
+                result = error
+            if self.is_distributed:
+                send(result)
+        else:
+            result = receive()
+        if isinstance(result, Exception):
+            raise result
+        return result
