@@ -37,24 +37,22 @@ def keep_freed_memory() -> None:
         libc.mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
 
 
-def visible_gpus() -> list[str]:
-    """Their names, from NVIDIA's driver, which knows them even where torch does not."""
+def nvidia_gpus() -> list[str]:
+    """Their names, from the driver, which knows them even where torch does not."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace", timeout=10)
     except (OSError, subprocess.TimeoutExpired):
         return []
-    names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing.stdout, re.MULTILINE)
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()  # CUDA stops at an entry that is no GPU
-    is_a_gpu = first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(names))
-    return names if is_a_gpu else []
+    return re.findall(r"^GPU \d+: (.+) \(UUID", listing.stdout, re.MULTILINE)
 
 
 @cache  # so that it is said once
 def warn_of_unusable_gpu() -> None:
     """Otherwise a run that was meant for the GPU takes days, and nothing says why."""
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden_on_purpose or os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    gpus = visible_gpus()
+    gpus = nvidia_gpus()
     if not gpus:
         return
     if torch.version.cuda:

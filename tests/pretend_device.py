@@ -1,7 +1,7 @@
 """A device that is not the CPU, so that the branches for GPUs run here. Its tensors wrap CPU tensors.
 
 It refuses float64, as MPS does, and operands on two devices. Importing it changes torch for good, so it runs in a
-process of its own: `python pretend_device.py SPEC ...` prints, as JSON, what is wrong with each encoding.
+process of its own: `python pretend_device.py PLUGIN SPEC ...` prints, as JSON, what is wrong with each encoding.
 """
 
 import json
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 import model as model_file
+from lab.plugins import plugged_in
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -115,8 +116,6 @@ def fault(spec):
 
 
 if __name__ == "__main__":
-    from lab.plugins import plugged_in
-
     plugin, *specs = sys.argv[1:]
     with plugged_in([plugin]):
         print(json.dumps({spec: fault(spec) for spec in specs}))
