@@ -13,7 +13,7 @@ import torch
 
 from data.errors import UserError, notice
 from lab.cli import Parser, short_errors
-from lab.device import using_device
+from lab.device import choose_device, using_device
 from lab.options import checked
 from lab.plugins import plugged_in
 from lab.settings import read_settings
@@ -38,8 +38,8 @@ def bench(**flags: Any) -> list[Result] | list[Row]:
     if options.check:
         if idle := sorted(given.keys() - {"check", "device", "plugin"}):
             raise UserError(f"--check takes only --device and --plugin. Leave out --{', --'.join(idle)}.")
-        with plugged_in(options.plugin), using_device(options.device) as device:
-            return check_device(train, device, options.plugin)
+        with plugged_in(options.plugin):
+            return check_device(train, choose_device(options.device), options.plugin)
 
     size = read_settings([options.size], {})
     vocab_size = 50304 if size.tokenizer == "gpt2" else size.vocab_size

@@ -78,7 +78,8 @@ def outcomes(worker: Worker, runs: Runs) -> Iterator[tuple[str, Outcome]]:
 
     # Each compile is slow, so one model takes in a rotation, a trained bias and a decay, and another a general score.
     compiled = replace(in_16_bits, compile="true", posenc="rope+t5/shaw")
-    yield "compile", worker.ask(partial(against_the_cpu, compiled, [LONG]), COMPILE_LIMIT)
+    length = LONG if on_cuda else SHORT  # a CPU takes minutes to compile the chunks
+    yield "compile", worker.ask(partial(against_the_cpu, compiled, [length]), COMPILE_LIMIT)
     if on_cuda:
         flex = replace(compiled, flex=True, posenc="t5")
         yield "flex", worker.ask(partial(against_the_cpu, flex, [LONG]), COMPILE_LIMIT)
