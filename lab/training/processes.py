@@ -55,7 +55,7 @@ def connect(backend: str, rank: int, size: int) -> None:
 
 
 def send(value: object) -> None:
-    """From rank 0: a pickle without the tensors, and then each of those in place, so that none is ever copied."""
+    """From rank 0: a pickle without the tensors, and then each of those. A pickle of all would copy a checkpoint."""
     tensors: list[Tensor] = []
 
     class SkeletonPickler(pickle.Pickler):
@@ -101,7 +101,6 @@ class World:
         self.rank = int(os.environ["RANK"]) if self.is_distributed else 0
         self.size = int(os.environ["WORLD_SIZE"]) if self.is_distributed else 1
         self.is_main = self.rank == 0
-        self.uses_nccl = self.is_distributed and device.type == "cuda"
         if self.is_distributed and device.type == "mps":
             raise UserError("torchrun does not work with device mps. Run one process, or use --device=cpu.")
         if self.is_distributed:
@@ -109,18 +108,20 @@ class World:
                 dist.destroy_process_group()
             World.left_open = False
             # Gradients go by NCCL. Small CPU tensors go by gloo, so that agreeing on them never stalls a GPU.
-            backend = "cpu:gloo,cuda:nccl" if self.uses_nccl else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             connect(backend, self.rank, self.size)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure and self.uses_nccl:
-            # NCCL would wait for the other processes, which may be waiting for this one, and the error would never
+        if not self.is_distributed:
+            return
+        if failure:
+            # Closing may wait for the other processes, which may be waiting for this one, and the error would never
             # be printed. torchrun stops them when this one exits.
             World.left_open = True
-        elif self.is_distributed:
+        else:
             dist.destroy_process_group()
 
     def notice(self, message: str) -> None:

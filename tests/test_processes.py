@@ -1,0 +1,103 @@
+"""Process groups: how they start and end, what is sent through them, and compiled DDP."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from models import randomised, tokens
+from scripts import ROOT, free_port, run, tiny, torchrun
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import model as transformer
+from data.errors import UserError
+from lab.training import loss as loss_module
+from lab.training.batches import Batch
+from lab.training.loss import Loss
+from lab.training.processes import World
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """This process as torchrun's only worker."""
+    environment = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in environment.items():
+        monkeypatch.setenv(name, str(value))
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def test_an_error_leaves_the_group_open_and_the_next_run_still_starts(one_rank):
+    with pytest.raises(ZeroDivisionError), World(CPU):
+        raise ZeroDivisionError
+    assert dist.is_initialized()
+    with World(CPU) as world:
+        assert world.sum(3) == 3
+    assert not dist.is_initialized()
+
+
+def test_a_gloo_error_names_the_variable_to_set(one_rank, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "missing0")
+    with pytest.raises(UserError, match="set GLOO_SOCKET_IFNAME .* Here it is missing0"):
+        World(CPU)
+
+
+def test_big_state_is_not_sent_as_one_pickle(one_rank, monkeypatch):
+    pickles = []
+    monkeypatch.setattr(dist, "broadcast_object_list", lambda objects, device: pickles.extend(objects))
+    with World(CPU) as world:
+        world.from_main(lambda: {"model": {"weight": torch.ones(1000, 1000)}, "iter": 7})
+    assert [len(sent) < 1000 for sent in pickles] == [True]
+
+
+EXCHANGE = """
+import torch
+from lab.training.processes import World
+
+def state():
+    numbers = torch.arange(24.0).view(4, 6)
+    kinds = [numbers.to(dtype) for dtype in (torch.bfloat16, torch.int64, torch.bool)]
+    return {"kinds": kinds, "views": (numbers.T, numbers[2:], numbers[1, 1], numbers[:0]), "iter": 7}
+
+with World(torch.device("cpu")) as world:
+    torch.testing.assert_close(world.from_main(state), state(), atol=0, rtol=0)
+    print("equal on", world.rank)
+"""
+
+
+@pytest.mark.slow
+def test_every_process_receives_tensors_of_any_type_and_layout(tmp_path):
+    (tmp_path / "exchange.py").write_text(EXCHANGE)
+    printed = run(tmp_path / "exchange", launcher=torchrun(2), env={"PYTHONPATH": str(ROOT)}).out
+    assert printed.count("equal on") == 2
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_that_ddp_splits_into_buckets_gives_eager_gradients(one_rank, monkeypatch):
+    """DDP's usual 25 MB split the GPU presets' graphs, and would leave this one whole."""
+    monkeypatch.setattr(loss_module, "DistributedDataParallel", partial(DistributedDataParallel, bucket_cap_mb=1))
+    monkeypatch.setattr(transformer, "SHORT", 8)  # so that shaw's layer runs again in the backward pass
+    splitters = []
+    compile_graph = DDPOptimizer.compile_fn
+
+    def spy(splitter, *args, **kwargs):
+        splitters.append(splitter)
+        return compile_graph(splitter, *args, **kwargs)
+
+    monkeypatch.setattr(DDPOptimizer, "compile_fn", spy)
+
+    def gradients(world, compile):
+        model = randomised("rope+t5/shaw", n_embd=192).train()
+        Loss(model, tiny(compile=compile), world, torch.float32)(Batch(*tokens(2, 2, 16))).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    torch.compiler.reset()
+    with World(CPU) as world:
+        assert_close(gradients(world, "true"), gradients(world, "false"), atol=1e-3, rtol=1e-3)
+    [splitter] = splitters
+    assert len(splitter.buckets) >= 3
