@@ -1,6 +1,7 @@
 """Checks of whole runs of train.py: a short training, a kill and a resume, and torchrun."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -88,7 +89,8 @@ class Runs:
         flags = self.flags("shared", device, dtype="float32")
         shared = self.train(**flags, stop_at=UPDATES)
         saved = checkpoint.load(shared)
-        alone = self.train(**flags | {"out_dir": self.folder / "alone"}, stop_at=2 * UPDATES)
+        alone = shutil.copytree(shared, self.folder / "alone")
+        self.train(**flags | {"out_dir": alone}, stop_at=2 * UPDATES)
 
         flags |= {"stop_at": 2 * UPDATES, "compile": device.type == "cuda"}
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={processes}"]
