@@ -4,6 +4,7 @@ import gc
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ def time_steps(model: GPT, loss: Loss, settings: Settings, batch: Batch, steps: 
 
     step()  # which compiles, and makes the optimizer's state
     reset_peak_memory(device)
-    tokens_per_sec = steps * step_tokens / seconds(lambda: [step() for _ in range(steps)], device)
+    tokens_per_sec = step_tokens / median(seconds(step, device) for _ in range(steps))
     if not optimizer.is_finite():
         return Outcome("FAILED", "a gradient or a weight is not finite")
     peak = peak_flops(device, loss.dtype)
