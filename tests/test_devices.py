@@ -88,6 +88,18 @@ def test_a_gpus_branches_train_in_bfloat16_and_share_no_keys_among_heads(spec, k
     assert all(q.size(1) == k.size(1) for q, k in kernel_calls)
 
 
+def test_a_distance_bias_sums_its_gradient_in_float32(monkeypatch):
+    length = 499  # which bfloat16 cannot hold
+    row = torch.zeros(1, 2 * length - 1, requires_grad=True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(transformer, "distance_row", lambda *_: row)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, mask, *_, **__: mask)
+    q = torch.zeros(1, 1, length, 8, dtype=torch.bfloat16)
+    context = randomised("t5").context(tokens(1, length), None, None)
+    transformer.attend_by_distance(q, q, q, context, 0, 0.0).sum().backward()
+    assert row.grad[0, length - 1] == length  # distance 0 occurs once for each query
+
+
 def saved_bytes(spec, batch_size, length):
     """What one layer of the `gpu` preset keeps for the backward pass in bfloat16. Fake tensors compute nothing."""
     preset = read_config("gpu")

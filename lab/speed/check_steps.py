@@ -21,8 +21,7 @@ from lab.training.processes import World
 from model import GPT
 
 # The largest errors that pass, as shares of the norm: of the logits, and of any one parameter's gradient.
-# In 16 bits most gradients are off by 0.02, and CoPE's by 0.2: they jump where rounding picks another row of its table.
-TOLERANCES = {torch.float32: (0.001, 0.01), torch.bfloat16: (0.05, 0.4), torch.float16: (0.05, 0.4)}
+TOLERANCES = {torch.float32: (0.001, 0.01), torch.bfloat16: (0.05, 0.2), torch.float16: (0.05, 0.2)}
 CPU = torch.device("cpu")
 
 
@@ -55,6 +54,8 @@ def against_the_cpu(settings: Settings, lengths: Sequence[int], device: torch.de
     logit_error = max(logit_errors)
     gradient_error, name = max(gradient_errors)
     logit_tolerance, gradient_tolerance = TOLERANCES[loss.dtype]
+    if settings.posenc == "cope":  # its gradient jumps where rounding picks another row of its table
+        gradient_tolerance *= 2
     errors = f"error {logit_error:.1e} in logits, {gradient_error:.1e} in gradients"
     if logit_error > logit_tolerance or gradient_error > gradient_tolerance:
         return Outcome("FAILED", f"{errors} ({name}); the limits are {logit_tolerance} and {gradient_tolerance}")

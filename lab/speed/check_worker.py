@@ -17,9 +17,9 @@ import torch
 
 from data.errors import notice
 from lab.device import using_device
-from lab.files import INSTALLED, ROOT, replacing
+from lab.files import replacing
+from lab.fresh import send, start_fresh
 from lab.plugins import plugged_in
-from lab.study.worker import READ_AND_RUN
 
 Verdict = Literal["ok", "slow", "skipped", "FAILED"]
 
@@ -64,8 +64,8 @@ class Worker:
         self.answer.unlink(missing_ok=True)
         self.log.write_bytes(b"")
         if self.process is None:
-            self.start()
-        self.send(check)
+            self.process = self.start()
+        send(self.process, check)
         outcome = self.wait(time_limit)
         if outcome.verdict == "FAILED":
             self.stop()
@@ -73,21 +73,9 @@ class Worker:
                 notice(printed[-6000:])
         return outcome
 
-    def start(self) -> None:
-        environment = os.environ | {"NANOPOS_CACHE": str(self.folder / "cache"), "PYTHONIOENCODING": "utf-8"}
-        for name in ("RANK", "LOCAL_RANK", "WANDB_RUN_ID"):  # it is no part of a job that this process may be in
-            environment.pop(name, None)
-        command = [sys.executable, "-P", "-u", "-c", READ_AND_RUN]
-        with open(self.log, "ab") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
-        self.send(sys.path if INSTALLED else [str(ROOT), *sys.path])
-        self.send(Worker(self.device, self.plugins, self.folder))
-
-    def send(self, value: object) -> None:
-        assert self.process and self.process.stdin
-        with suppress(BrokenPipeError):  # it has died, which `wait` reports
-            pickle.dump(value, self.process.stdin)
-            self.process.stdin.flush()
+    def start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"NANOPOS_CACHE": str(self.folder / "cache")}
+        return start_fresh(Worker(self.device, self.plugins, self.folder).run, self.log, environment)
 
     def wait(self, time_limit: float) -> Outcome:
         assert self.process

@@ -39,7 +39,8 @@ class Finish(NamedTuple):
 
 def race(train: Callable[..., Path], data: str, steps: int, rounds: int, device: torch.device) -> Iterator[Result]:
     prepare(data, "char")  # once, so that no contender pays for it
-    contenders = {"baseline": partial(nanogpt_recipe, data=data, steps=steps, device=device)}
+    contenders: dict[str, Callable[..., object]] = {}
+    contenders["baseline"] = partial(nanogpt_recipe, data=data, steps=steps, device=device)
     for preset in PRESETS:
         contenders[preset] = partial(train, preset, data=data, device=str(device), wandb="disabled", summary=False)
     finishes: dict[str, list[Finish]] = {name: [] for name in contenders}

@@ -1,7 +1,6 @@
 """One job of a study in a process of its own, so that no crash or leak reaches the others."""
 
 import os
-import pickle
 import subprocess
 import sys
 from collections.abc import Callable
@@ -12,15 +11,13 @@ from typing import Any
 from filelock import FileLock
 
 from lab.cli import short_errors
-from lab.files import INSTALLED, ROOT, write_json
+from lab.files import write_json
+from lab.fresh import start_fresh
 from lab.probes.options import EvalOptions
 from lab.probes.store import FORMAT_VERSION
 from lab.provenance import probing_origin
 from lab.settings import Settings
 from lab.study.job import current_rows
-
-# The new process reads where to import from, and then its task. multiprocessing would run the user's script again.
-READ_AND_RUN = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer).run()"
 
 
 @dataclass
@@ -50,17 +47,10 @@ class Task:
         return "eval" if self.log("eval").exists() else "train"
 
     def start(self, threads: int) -> subprocess.Popen[bytes]:
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONIOENCODING": "utf-8"}
-        for name in ("RANK", "WANDB_RUN_ID", "WANDB_SERVICE"):  # each job is a run of its own
-            environment.pop(name, None)
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.log("train"), "ab") as log:
-            command = [sys.executable, "-P", "-u", "-c", READ_AND_RUN]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
+        process = start_fresh(self.run, self.log("train"), os.environ | {"OMP_NUM_THREADS": str(threads)})
         assert process.stdin
-        with process.stdin:
-            pickle.dump(sys.path if INSTALLED else [str(ROOT), *sys.path], process.stdin)
-            pickle.dump(self, process.stdin)
+        process.stdin.close()
         return process
 
     def run(self) -> None:

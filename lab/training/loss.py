@@ -59,7 +59,7 @@ class Loss:
         """It would assume that backward runs under autocast too, and give float32 attention 16-bit gradients."""
         if self.mode != "compiled":
             return nullcontext()
-        return functorch_config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+        return functorch_config.patch(backward_pass_autocast="off")
 
     def syncing_gradients(self, sync: bool) -> AbstractContextManager[None]:
         """The processes need to exchange gradients only in a step's last pass."""
