@@ -1,0 +1,10 @@
+question = "Do the newer encodings learn order, and does Self-Extend carry RoPE past the training length?"
+posenc = ["none", "rope", "txl", "shift", "stickbreaking", "path"]
+n_layer = 2  # the size of config/studies/study.py
+n_embd = 96
+block_size = 64
+eval_interval = 500
+eval_tokens = 24576
+probes = ["length"]
+lengths = [64, 128, 256, 1024]
+extend = ["plain", "selfextend"]
