@@ -27,11 +27,13 @@ def loss(encoding, updates, seed):
     return LOSSES.get((encoding, updates), 2.5) + random.Random(f"{encoding}{updates}{seed}").gauss(0, 0.01)
 
 
-def made_up(text, folder, recall=0.0, gap_closes=False, **flags):
+def made_up(text, folder, recall=0.0, gap_closes=False, diverged=(), **flags):
     """A study and its arms. Only RoPE's loss rises past the training length."""
 
     def outcome(run, job):
         encoding, updates = run.settings.posenc, run.settings.max_iters
+        if encoding in diverged:
+            return results.Outcome(run, job, [], [], "diverged")
         value = loss(encoding, updates, run.seed)
         rows = [
             Row("length", "plain", 32, value, targets="a"),
@@ -98,6 +100,14 @@ def test_training_is_too_brief_while_the_gaps_close(tmp_path, text, gap_closes):
     sentences = answer(arms)
     assert len(sentences) == 3 + gap_closes
     assert ("gaps are still closing" in sentences[-1] and "--max_iters=20,80" in sentences[-1]) == gap_closes
+
+
+@pytest.mark.parametrize(
+    ("diverged", "words"), [(["rope"], "ALiBi has a loss of"), (["rope", "alibi"], "there are no results")]
+)
+def test_arms_that_diverged_in_every_seed_still_leave_a_report(tmp_path, text, diverged, words):
+    shown = write_report(*made_up(text, tmp_path, diverged=diverged, max_iters=20))
+    assert words in shown and "rope, seed 2: diverged" in shown
 
 
 def test_one_seed_claims_no_lead(tmp_path, text):

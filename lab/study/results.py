@@ -81,7 +81,7 @@ def as_frame(outcomes: list[Outcome]) -> pd.DataFrame:
         for row in outcome.rows
     ]
     columns = ["seed", "learning_rate", *STORED_FIELDS]
-    return pd.DataFrame(records, columns=columns).astype({"value": float})
+    return pd.DataFrame(records, columns=columns).astype({"x": int, "value": float})
 
 
 def band(frame: pd.DataFrame, x: str, y: str) -> list[Point]:
