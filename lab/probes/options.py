@@ -14,6 +14,7 @@ from lab.plugins import plugin_option
 Probe = Literal["length", "position", "chunked", "order", "pairs", "recall", "hits", "decode", "inspect"]
 PROBES: tuple[Probe, ...] = get_args(Probe)
 SAMPLES = 24
+PRETRAINED_SAMPLES = 4
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lab.probes.hits import hits
 from lab.probes.inputs import FEW_DOCUMENTS, ProbeInput, choose_lengths, halves, longest, supported, usual_lengths
 from lab.probes.inspect import inspect
 from lab.probes.length import length, length_spans
-from lab.probes.options import SAMPLES, EvalOptions
+from lab.probes.options import PRETRAINED_SAMPLES, SAMPLES, EvalOptions
 from lab.probes.order import order
 from lab.probes.pairs import pairs
 from lab.probes.position import position
@@ -49,7 +49,7 @@ def probe_input(
         model,
         tokenizer,
         extensions=[Extension.parse(spec) for spec in methods],
-        samples=options.samples or (4 if pretrained else SAMPLES),
+        samples=options.samples or (PRETRAINED_SAMPLES if pretrained else SAMPLES),
         batch_tokens=options.batch_size * L or BATCH_TOKENS,
         synthetic=text.synthetic,
         training=text.training,
@@ -65,7 +65,8 @@ def probe_input(
     if "length" not in options.chosen_probes:
         return probe, []
     spans, _ = length_spans(probe)
-    notice(f"length reads {len(spans)} window(s) of {probe.reach:,} tokens, in {len(set(spans.documents))} document(s)")
+    sources = f"from {len(set(spans.documents))} document(s)"
+    notice(f"the probe length scores {len(spans)} window(s) of {probe.reach:,} tokens, {sources}")
     left_out = [] if options.lengths or options.reach else [x for x in usual if x not in probe.lengths]
     return probe, [Row("length", "plain", x, note=why_left_out(probe.documents, x)) for x in left_out]
 

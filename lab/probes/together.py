@@ -9,10 +9,8 @@ from data.overlap import trained_on
 from data.tokenizer import Tokenizer
 from lab.probes.held_out import HeldOut
 from lab.probes.inputs import choose_lengths, halves, supported, usual_lengths
-from lab.probes.options import EvalOptions
+from lab.probes.options import PRETRAINED_SAMPLES, EvalOptions
 from model import GPT
-
-PRETRAINED_SAMPLES = 4
 
 
 @dataclass

@@ -82,6 +82,11 @@ def training(study: Study, arms: list[Arm]) -> Iterator[str]:
             "To help them learn to copy, the first head was given the previous token's value, fading to nothing over "
             f"the first {either(f'{arm.settings.scaffold:.0%}' for arm in arms)} of the updates."
         )
+    if scrambles := [arm.settings.scramble for arm in arms if arm.settings.scramble != "none"]:
+        yield (
+            f"With scramble={either(scrambles)}, each training sequence was reordered by whole words or sentences; "
+            "held-out text kept its order."
+        )
     if changed := [f"{key}={setting(arms, key)}" for key in other_changes(arms)]:
         yield f"All other settings had their defaults, except {listed(changed)}."
 
