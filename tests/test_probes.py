@@ -229,7 +229,8 @@ def test_score_by_distance():
 )
 def test_inspect_draws_what_applies(tmp_path, name, drawn):
     rows = list(inspect(probe_input(name, samples=1), tmp_path))
-    assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.iterdir()) == drawn.split()
+    for pattern in ("*.png", "*.pdf"):
+        assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.glob(pattern)) == drawn.split()
     assert rows and all(row.note and row.variant not in drawn for row in rows)
 
 

@@ -53,6 +53,9 @@ def test_run_folders_keep_their_names(command, folder):
 @pytest.mark.parametrize(("command", "last_run"), RELEASED["last_runs_of_studies"].items())
 def test_studies_keep_their_arms_and_folders(command, last_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    first_run = (tmp_path / last_run[1]).with_name("first")  # as the release left it: with none of the later settings
+    first_run.mkdir(parents=True)
+    (first_run / "config.json").write_text(json.dumps(RELEASED["defaults"] | {"code_hash": ""}))
     parser = Parser("ablate", None, Settings, StudyOptions)
     parser.add_configs()
     flags = parser.read(command.split())

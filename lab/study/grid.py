@@ -18,6 +18,7 @@ from lab.configs import read_configs
 from lab.options import as_list, checked, convert, declared, is_list, nearest, option, refuse_unknown
 from lab.probes.options import PROBES, Probe, ProbeOptions
 from lab.settings import EXPERIMENT, FIELDS, Settings, folder_name
+from lab.training.folder import stored_record
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
@@ -192,10 +193,17 @@ def default_folder(configs: Sequence[str | Path], flags: Grid) -> Path:
     return Path("out", folder_name(stems, scalars))
 
 
+def first_record(study_folder: Path) -> dict[str, Any] | None:
+    """That of a run which the study already has. New runs follow what it has settled."""
+    return next(filter(None, map(stored_record, sorted(study_folder.glob("runs/*")))), None)
+
+
 def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
     """A run is found by a hash of its experiment, so it is reused however the grid around it changes."""
     folders = {path.name[-8:]: path for path in sorted(study_folder.glob("runs/*"), reverse=True)}
     digests: dict[str, str] = {}  # in a large grid, two may start alike
+    record = first_record(study_folder)
+    stored = Settings.from_stored(record) if record else Settings()
     shared = shared_axes(list(grids.values()))
     runs = []
     for name, grid in grids.items():
@@ -203,7 +211,7 @@ def cross(grids: dict[str, Grid], study_folder: Path) -> list[Run]:
         for values in itertools.product(*grid.values()):
             chosen = dict(zip(grid, values))
             settings = Settings.of(**chosen)
-            digest = experiment_hash(settings)
+            digest = experiment_hash(settings.following(stored))
             key = digest[:8] if digests.setdefault(digest[:8], digest) == digest else digest[8:16]
             varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
             new_folder = study_folder / "runs" / f"{folder_name([settings.posenc], varied)}-{key}"

@@ -1,13 +1,10 @@
 """One run folder of a study, and how far it has come. Any of its files may be missing or damaged."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from data.errors import UserError
-from lab import checkpoint
 from lab.options import as_list
 from lab.probes.options import EvalOptions
 from lab.probes.rows import Row
@@ -15,7 +12,7 @@ from lab.probes.store import read_results
 from lab.provenance import Origin, changes
 from lab.study.grid import Run
 from lab.training.experiment import Experiment
-from lab.training.folder import read_metrics, read_record
+from lab.training.folder import read_metrics
 
 
 @dataclass
@@ -71,14 +68,3 @@ def current_rows(path: Path, probing_origin: Origin) -> list[Row]:
     except UserError:
         return []
     return [] if changes(stored.get("origin", {}), probing_origin) else rows
-
-
-def stored_record(folder: Path) -> dict[str, Any] | None:
-    """config.json, or else the same facts from the checkpoint."""
-    with suppress(UserError):
-        if record := read_record(folder):
-            return record
-    with suppress(UserError):
-        saved = checkpoint.load(folder / "ckpt.pt")
-        return saved | saved["settings"]
-    return None

@@ -21,10 +21,11 @@ from lab.probes.inputs import choose_lengths, halves, supported, usual_lengths
 from lab.probes.options import EvalOptions
 from lab.provenance import changes, probing_origin, training_origin
 from lab.settings import NO_EPOCHS, TEXT, Settings
-from lab.study.grid import Run, Study
-from lab.study.job import Job, stored_record
+from lab.study.grid import Run, Study, first_record
+from lab.study.job import Job
 from lab.training.advice import advice
 from lab.training.experiment import Experiment, load_text, memory_needed, plan
+from lab.training.folder import stored_record
 from lab.transfer import source_weights
 
 
@@ -77,7 +78,7 @@ class Planner:
         self.probing_origin = probing_origin()
 
         # New runs follow the precision and the split of those that the study already has.
-        stored = next(filter(None, map(stored_record, sorted(study.folder.glob("runs/*")))), None)
+        stored = first_record(study.folder)
         asked = study.runs[0].settings.dtype
         if stored and asked == "auto":
             self.precision = dtype_name(stored_dtype(stored, stored["dtype"], self.device))

@@ -11,8 +11,7 @@ from lab.probes.headline import headline_values
 from lab.probes.rows import Row
 from lab.settings import Settings
 from lab.study.grid import Study
-from lab.study.job import stored_record
-from lab.training.folder import read_metrics
+from lab.training.folder import read_metrics, stored_record
 from lab.training.tracking import Tracker
 
 REPORT_FILES = ("report.html", "results.csv")

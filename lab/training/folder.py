@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data.errors import UserError
+from lab import checkpoint
 from lab.files import write_text
 
 
@@ -23,6 +24,17 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     if not isinstance(record, dict) or "code_hash" not in record:
         raise UserError(f"{path} is not the config of a nanopos run. Move it, or choose another out_dir.")
     return record
+
+
+def stored_record(folder: Path) -> dict[str, Any] | None:
+    """config.json, or else the same facts from the checkpoint."""
+    with suppress(UserError):
+        if record := read_record(folder):
+            return record
+    with suppress(UserError):
+        saved = checkpoint.load(folder / "ckpt.pt")
+        return saved | saved["settings"]
+    return None
 
 
 def snapshots(folder: Path) -> list[Path]:
