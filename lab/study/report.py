@@ -19,11 +19,11 @@ from lab.study import charts, findings, tables
 from lab.study.answer import answer
 from lab.study.document import Document, Picture
 from lab.study.grid import Study
-from lab.study.job import stored_record
 from lab.study.methods import methods
 from lab.study.results import TOLERANCE, Arm, as_csv, by_level, checkpoint_damage
 from lab.study.sweeps import sweeps
 from lab.study.tracking import log_report
+from lab.training.folder import stored_record
 
 UNITS = (
     "Losses are in nats per token, on held-out text, as means over seeds. Perplexity is e to the power of that mean. "

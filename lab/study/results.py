@@ -21,9 +21,9 @@ from lab.probes.verdict import judge
 from lab.settings import EXPERIMENT, Settings
 from lab.study.axes import option_axes, split_option
 from lab.study.grid import Run, Study, in_words
-from lab.study.job import Job, stored_record
+from lab.study.job import Job
 from lab.study.plan import Plan
-from lab.training.folder import read_metrics
+from lab.training.folder import read_metrics, stored_record
 
 TOLERANCE = 0.05  # nats: a length holds while its loss stays within this of that at the training length
 
