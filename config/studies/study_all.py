@@ -1,4 +1,4 @@
-question = "How do all thirteen encodings compare, and does the layout matter?"
+question = "How do thirteen encodings compare, and does the layout matter?"
 posenc = [
     *("rope", "rope:layout=half", "xpos", "pope"),
     *("sinusoidal", "sinusoidal:layout=half", "learned", "none"),

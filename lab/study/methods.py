@@ -1,6 +1,7 @@
 """A study's methods, as a paragraph for a paper. It says only what the study did."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from lab.probes.headline import SHUFFLE
 from lab.probes.styles import display_name
@@ -19,6 +20,7 @@ WORDS = {
     "char": "characters",
     "byte": "bytes",
     "sotu": "the State of the Union addresses",
+    "code": "the Python source of SymPy 1.14.0",
     "recall": "a synthetic copying task",
 }
 DESCRIBED = (  # the settings that have a sentence
@@ -39,7 +41,7 @@ def setting(arms: list[Arm], key: str) -> str:
 
 def choice(arms: list[Arm], key: str) -> str:
     values = [getattr(arm.settings, key) for arm in arms]
-    return either(WORDS.get(value, value) for value in values)
+    return either(value if key == "data" and Path(value).exists() else WORDS.get(value, value) for value in values)
 
 
 def methods(study: Study, arms: list[Arm], parameters: dict[str, int]) -> str:
