@@ -26,7 +26,7 @@ from model import GPTConfig
 
 GOAL = 1.89  # nats a character
 SEEDS = (1, 2, 3)  # the presets were tuned on seed 100
-PRESETS = ("race", "race_learned", "race_open")
+PRESETS = ("race", "race_learned", "race_open", "race_quick")
 BATCH_SIZE = 12  # of nanoGPT's recipe
 BLOCK_SIZE = 64
 
