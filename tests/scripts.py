@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import torch
 
 import train as train_script
 from lab.settings import read_settings
+from lab.speed.check_runs import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = {
@@ -93,12 +93,6 @@ def run(script, *arguments, status=0, **options):
 
 def train_process(out, data, status=0, env=None, launcher=(), **settings):
     return run("train", *flags(out_dir=out, data=data, **settings), status=status, env=env, launcher=launcher)
-
-
-def free_port():
-    with socket.socket() as s:
-        s.bind(("127.0.0.1", 0))
-        return s.getsockname()[1]
 
 
 def torchrun(processes, *more, port=None):

@@ -35,6 +35,7 @@ class Loss:
         self.flex = settings.flex
         flops = settings.max_iters * settings.step_tokens * model.flops_per_token()
         compiled, why_not = choose_compile(settings.compile, self.device, flops, settings.max_iters)
+        self.is_compiled = compiled
         self.mode = "compiled" if compiled else f"eager ({why_not})"
 
         head_dim = settings.n_embd // settings.n_head
@@ -57,7 +58,7 @@ class Loss:
 
     def compiler_settings(self) -> AbstractContextManager[None]:
         """It would assume that backward runs under autocast too, and give float32 attention 16-bit gradients."""
-        if self.mode != "compiled":
+        if not self.is_compiled:
             return nullcontext()
         return functorch_config.patch(backward_pass_autocast="off")
 
