@@ -63,6 +63,8 @@ class Settings(ModelSettings):  # type: ignore[misc]
     val_share: float = option(
         VAL_SHARE, "the share of the text to hold out where there is no validation set, up to 4 MB"
     )
+    first_data: str = option("", "another text for the first updates, of which none is held out", url=True)
+    first_iters: int = option(300, "the number of updates that train on first_data", low=1)
     tokenizer: Literal["bpe", "gpt2", "char", "byte"] = option("bpe", "bpe is trained on the train split")
     vocab_size: int = option(1024, "the number of ids of the bpe tokenizer", low=1, high=1_048_576)
     text_key: str = option("text", "the field of JSONL, CSV and Parquet records that holds the text")
@@ -132,7 +134,7 @@ class Settings(ModelSettings):  # type: ignore[misc]
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         """Read the settings of a config.json or a checkpoint. One that an older run lacks gets its default."""
         values = {key: stored[key] for key in FIELDS if key in stored}
-        values |= checked(cls, {key: values.get(key) for key in ("data", "val_data", "plugin")})
+        values |= checked(cls, {key: values.get(key) for key in (*SOURCES, "plugin")})
         return cls(**values, rules=stored.get("rules", 1))
 
     def stored(self) -> dict[str, Any]:
@@ -166,6 +168,7 @@ class Settings(ModelSettings):  # type: ignore[misc]
 
 FIELDS = declared(Settings)
 MODEL = [name for name in declared(GPTConfig) if name in FIELDS and name != "vocab_size"]
+SOURCES = ("data", "val_data", "first_data")  # the settings that name a text
 TEXT = ("data", "val_data", "val_share", "tokenizer", "vocab_size", "text_key", "text_encoding", "separator", "join")
 EXPERIMENT = [key for key, item in FIELDS.items() if not item.metadata.get("free")]
 PASSES = ("batch_size", "gradient_accumulation_steps")  # only their product defines the experiment

@@ -1,7 +1,7 @@
 """Prepared tokens, and the cache entry that holds them: train.bin, val.bin and meta.json."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,16 @@ class Corpus:
     fingerprint: str  # a hash of both files and the tokenizer, so it is the same on any machine and under any path
     notes: list[str]  # what the user is told on every run
     examples: Any = None  # the Examples of data/examples.py, where the text is prompts with answers
+    first: "Corpus | None" = None  # the text of first_data, on which the first updates train
+
+    @property
+    def fingerprints(self) -> dict[str, str | None]:
+        """Return the hashes by which a run's record knows its texts."""
+        first_fingerprint = self.first.fingerprint if self.first else None
+        return {"data_fingerprint": self.fingerprint, "first_fingerprint": first_fingerprint}
+
+    def is_text_of(self, record: Mapping[str, Any]) -> bool:
+        return all(record.get(key) == fingerprint for key, fingerprint in self.fingerprints.items())
 
 
 def write_split(path: Path, tokenizer: Tokenizer, blocks: Iterable[Tokens]) -> Split:

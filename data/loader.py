@@ -73,6 +73,7 @@ class Loader:
     random_positions: int = 0  # above 0, draw each row's position ids from this many (Ruoss et al. 2023)
     recall_steps: int = 0  # above 0, make the recall task for a run of this many steps
     skipped_steps: int = 0  # those of the run that this one continues, whose batches are not drawn again
+    first_steps: int = 0  # this many steps draw from the corpus's `first` text
     in_epochs: bool = False  # every window once before any comes again, in place of drawing with replacement
     scramble: Callable[[Tokens, np.random.Generator], Tokens] | None = None  # reorders each window
     answer_counts: dict[int, int] = field(default_factory=dict)  # of the steps of examples that have just been drawn
@@ -118,15 +119,17 @@ class Loader:
             progress = step / self.recall_steps
             symbols = recall_windows(rng, self.sequences, self.length + 1, progress)
             return symbol_ids(self.corpus.tokenizer)[symbols[own_rows]]
-        tokens = self.corpus.train.tokens
+        if self.corpus.first and step < self.first_steps:
+            tokens, step_in_text = self.corpus.first.train.tokens, step
+        else:
+            tokens, step_in_text = self.corpus.train.tokens, step - self.first_steps
         if self.in_epochs:
-            starts = self._starts_in_epochs(self.skipped_steps + step)
+            starts = self._starts_in_epochs(self.skipped_steps + step_in_text, len(tokens))
         else:
             starts = rng.integers(len(tokens) - self.length, size=self.sequences).tolist()
         return np.stack([tokens[start : start + self.length + 1] for start in starts[own_rows]])
 
-    def _starts_in_epochs(self, step: int) -> list[int]:
-        n_tokens = len(self.corpus.train)
+    def _starts_in_epochs(self, step: int, n_tokens: int) -> list[int]:
         starts = []
         for drawn in range(step * self.sequences, (step + 1) * self.sequences):
             epoch, place = divmod(drawn, windows_per_epoch(n_tokens, self.length))

@@ -66,6 +66,7 @@ def describe_source(source: Checkpoint) -> dict[str, Any]:
         "weights": weights_hash(source["model"].values()) if "model" in source else source.get("weights", ""),
         # These let eval.py find all the text that the weights were trained on.
         "data_fingerprint": source.get("data_fingerprint"),
+        "first_fingerprint": source.get("first_fingerprint"),
         "started_in": source.get("started_in"),
         "earlier": earlier or source.get("earlier"),
     }

@@ -54,6 +54,7 @@ class Builder:
     separator: str = ""
     join: bool = False
     val_share: float = VAL_SHARE
+    all_training: bool = False  # hold none of the text out, as for first_data
     rules = RULES
 
     def __post_init__(self) -> None:
@@ -102,7 +103,7 @@ class Builder:
             return
         found = self.files
         self.files = without_cards(found)
-        if not self.held_out:
+        if not (self.held_out or self.all_training):
             self.files, val = named_split(self.files, self.has_text)
             self.val_files = self.val_files or val
         self.note("the validation text is", self.val_files)
@@ -135,6 +136,8 @@ class Builder:
         key += [self.rules, self.held_out, names if len(names) > 1 else []]
         if self.val_share != VAL_SHARE:
             key.append(self.val_share)
+        if self.all_training:
+            key.append("all for training")
         return digest([FORMAT_VERSION, key])
 
     def corpus(self) -> Corpus:
@@ -232,7 +235,7 @@ class Builder:
         self.describe(formats, spool)
 
     def refuse_unused_key(self, formats: Iterable[str]) -> None:
-        if self.text_key != "text" and set(formats) == {"text"} and not self.val_files:
+        if self.text_key != "text" and set(formats) == {"text"} and not (self.val_files or self.all_training):
             raise UserError(
                 f"--text_key={self.text_key} names a field, but {self.data} is not JSONL, CSV or Parquet with that "
                 "field. Convert it to one of those, or leave --text_key out to read it as plain text"
@@ -248,6 +251,8 @@ class Builder:
         self.notes.append(f"read {ways}{field}: {size}. The first starts {start!r}")
 
     def split(self, text: Spool, val_text: Spool) -> tuple[Part, Part]:
+        if self.all_training:
+            return text.whole(), Part(text, [])
         if self.val_files:
             train, val = text.whole(), split_by_position(val_text, 1)[1]
         else:
@@ -290,6 +295,8 @@ class Builder:
             blocks = tokens.read(files, limit)
             return blocks if is_same else _encode(as_text(blocks, original), tokenizer)
 
+        if self.all_training:
+            return tokenizer, read(tokens.train + tokens.val), read([])
         train = read([] if self.held_out else tokens.require(tokens.train, "training"))
         if self.held_out:
             return tokenizer, train, read(tokens.val + tokens.train, VAL_TOKENS)

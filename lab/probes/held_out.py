@@ -53,8 +53,7 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
     own = find_text(saved, tokenizer, run, **given) if "settings" in saved else None
     if given and "settings" in saved:
         own = own or find_text(saved, tokenizer, run)
-    trained = [own.train] if own else []
-    trained += training_texts(saved.get("source") if own else saved, tokenizer, run)
+    trained = list(training_texts(saved, tokenizer, run, own))
 
     if not options.runs_probes:
         return ProbedText(own.val if own else HeldOut(np.empty(0, np.uint16), tokenizer.eot), trained)

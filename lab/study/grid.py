@@ -34,7 +34,7 @@ from lab.probes.inputs import ProbeOptions
 from lab.study.sources import Source, find_source
 from lab.training.earlier import following
 from lab.training.folder import stored_record
-from settings import EXPERIMENT, FIELDS, Settings
+from settings import EXPERIMENT, FIELDS, SOURCES, Settings
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
@@ -189,7 +189,7 @@ def read_axis(key: str, value: object) -> list[Any]:
     """Return the checked values of a setting, from a list, a flag's commas or a single value."""
     if is_list(FIELDS[key]):
         return [convert(Settings, key, value)]
-    is_one_value = key == "separator" or (key in ("data", "val_data") and os.path.exists(str(value)))
+    is_one_value = key == "separator" or (key in SOURCES and os.path.exists(str(value)))
     if isinstance(value, str) and key in EXPERIMENT and not is_one_value:
         value = split_list(value)
     values = [

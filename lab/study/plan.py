@@ -102,7 +102,7 @@ def plan_experiments(study: Study) -> list[Experiment]:
         key = (
             settings.init_from,
             digest(source and source["tokenizer"]),
-            *(getattr(settings, name) for name in (*TEXT, "answer_key", "task_size")),
+            *(getattr(settings, name) for name in (*TEXT, "first_data", "answer_key", "task_size")),
         )
         corpora[key] = corpora.get(key) or load_text(settings, source)
         return corpora[key]
@@ -174,7 +174,7 @@ def check_run(job: Job) -> None:
 
     if record is None:
         job.stale = "nothing records what made it"
-    elif record["data_fingerprint"] != job.experiment.corpus.fingerprint:
+    elif not job.experiment.corpus.is_text_of(record):
         job.stale = "made before the text changed"
     elif changed := "the model" if has_other_outputs else changes(record.get("origin", {}), job.origin):
         job.stale = f"made before {changed} changed"

@@ -145,7 +145,7 @@ def rows_of(job: Job) -> list[Row]:
     is_whole = len(corpus.val) - 1 <= settings.eval_tokens and fingerprint == corpus.fingerprint and not corpus.examples
     targets = "all" if is_whole else f"{fingerprint[:12]}-{settings.eval_tokens}"
     if job.record.get("cut_share"):  # another training text would have cut other targets
-        targets += f"-{digest(settings.data)[:6]}"
+        targets += f"-{digest([settings.data, job.record['cut_share']])[:6]}"
     loss = Row("validation", "loss", 0, scores["val_loss"], targets=targets)
     return [*job.rows, loss, Row("validation", "bpb", 0, scores["val_bpb"], unit="bits/byte", targets=targets)]
 

@@ -49,6 +49,7 @@ class Experiment:
             random_positions=settings.random_positions,
             recall_steps=settings.max_iters if settings.data == "recall" else 0,
             skipped_steps=self.source["iter"] if self.source else 0,
+            first_steps=settings.first_iters if settings.first_data else 0,
             in_epochs=settings.sampling == "epochs",
             scramble=self.scrambler(),
         )
@@ -88,6 +89,7 @@ def plan(
     if settings.learning_rate == 0:
         raise UserError("learning_rate must be above 0.")
     check_scaffold(settings)
+    check_first_data(settings)
     if settings.scramble != "none":
         read_scramble(settings)
     config = model_config(settings, source)
@@ -102,12 +104,29 @@ def plan(
             config.vocab_size += 1  # for the mask
     if corpus.examples:
         corpus = check_examples(settings, corpus)
-    elif len(corpus.train) <= settings.block_size:
-        raise UserError(
-            f"{settings.data} has {len(corpus.train)} training tokens, and {settings.block_size + 1} are needed. "
-            "Give more text, or lower block_size."
-        )
+    for name, text in ((settings.data, corpus), (settings.first_data, corpus.first)):
+        if text and not text.examples and len(text.train) <= settings.block_size:
+            raise UserError(
+                f"{name} has {len(text.train)} training tokens, and {settings.block_size + 1} are needed. "
+                "Give more text, or lower block_size."
+            )
     return Experiment(settings, corpus, config, describe_source(source) if source else None)
+
+
+def check_first_data(settings: Settings) -> None:
+    if not settings.first_data:
+        return
+    if settings.first_iters >= settings.max_iters:
+        raise UserError(
+            f"first_iters={settings.first_iters} leaves none of the {settings.max_iters} updates for {settings.data}. "
+            "Lower first_iters, or raise max_iters."
+        )
+    if settings.answer_key or any(
+        name == "recall" or name.startswith("task:") for name in (settings.data, settings.first_data)
+    ):
+        raise UserError(
+            "first_data works only from one text to another, and not with a task or examples. Leave it out."
+        )
 
 
 def check_examples(settings: Settings, corpus: Corpus) -> Corpus:
@@ -193,6 +212,8 @@ def idle_settings(experiment: Experiment) -> dict[str, str]:
     idle = {}
     if tokenizer.name != settings.tokenizer:
         idle["tokenizer"] = f"this text comes with the {tokenizer.name} tokenizer"
+    if not settings.first_data:
+        idle["first_iters"] = "there is no first_data"
     if settings.optimizer != "muon":
         idle["momentum"] = "it is Muon's, and AdamW has beta1"
     if not any(part.reads_positions for part in parts):

@@ -21,7 +21,7 @@ from lab.training.earlier import following
 from lab.training.experiment import model_config
 from lab.training.texts import load_text
 from lab.transfer import describe_source, inherit
-from settings import EXPERIMENT, PASSES, Settings
+from settings import EXPERIMENT, PASSES, SOURCES, Settings
 
 REPLACED = ".replaced"
 WAY_OUT = "Choose another --out_dir, or discard that run with --overwrite=true."
@@ -178,14 +178,17 @@ def check_resumable(saved: Checkpoint, settings: Settings, source: Checkpoint | 
         raise UserError(f"the ckpt.pt in {settings.out_dir} is a snapshot, which cannot resume. Give it as init_from.")
     old = Settings.from_stored(saved["settings"])
     # A checkpoint knows its tokens by their fingerprint, so the text may move.
-    movable = [] if "recall" in (settings.data, old.data) else ["data", "val_data", "text_encoding"]
+    movable = [] if "recall" in (settings.data, old.data) else [*SOURCES, "text_encoding"]
     refuse_differences(differences(settings, old, movable), Path(settings.out_dir))
 
     if saved["iter"] >= settings.max_iters:  # an unfinished run checks its text when it begins
         try:
             corpus = load_text(settings, source)
         except UserError:
-            if settings.data == old.data:  # a finished run can do without its text
+            if (settings.data, settings.first_data) == (
+                old.data,
+                old.first_data,
+            ):  # a finished run can do without its text
                 return
             raise
         check_text(saved, settings, corpus)
@@ -203,8 +206,8 @@ def warn_of_changes(saved: Checkpoint, settings: Settings, source: Checkpoint | 
 
 
 def check_text(saved: Checkpoint, settings: Settings, corpus: Corpus) -> None:
-    if saved["data_fingerprint"] != corpus.fingerprint:
-        was = saved["settings"]["data"]
+    if not corpus.is_text_of(saved):
+        was = ", ".join(f"{key}={name}" for key in SOURCES if (name := saved["settings"].get(key)))
         raise UserError(
             f"the data differ from those that {settings.out_dir} was trained on. Restore {was}. Or: {WAY_OUT}"
         )

@@ -42,11 +42,11 @@ from lab.training.scaffold import wire_for_copying
 from lab.transfer import take_weights
 from lab.weights import random_constants, store_buffers
 from model import GPT
-from settings import Settings
+from settings import SOURCES, Settings
 
 MEMORY_ADVICE = "Lower batch_size, and raise gradient_accumulation_steps to match; or lower block_size or n_embd."
 LEAST_SCALE = 1e-4  # float16 halves the loss's scale at each skipped update. Down here, overflow is not the cause.
-PER_NODE = ("data", "val_data", "device", "out_dir")  # the settings in which torchrun's nodes may differ
+PER_NODE = (*SOURCES, "device", "out_dir")  # the settings in which torchrun's nodes may differ
 
 
 @dataclass
@@ -124,7 +124,7 @@ class Run:
             set_aside(self.folder)
         earlier = self.saved or read_record(self.folder)
         record = {
-            "data_fingerprint": self.experiment.corpus.fingerprint,
+            **self.experiment.corpus.fingerprints,
             "cut_share": self.experiment.corpus.val.cut_share,
             "code_hash": "+".join(dict.fromkeys(hashes)),
             "origin": origin,
@@ -265,7 +265,7 @@ def open_run(settings: Settings) -> Iterator[Run | None]:
         del saved, source  # the run frees them when it begins
         if world.size > run.settings.step_sequences:
             raise UserError(f"{world.size} processes need as many sequences in an update. Raise batch_size.")
-        if not world.all_equal([experiment.corpus.fingerprint, len(experiment.corpus.val)]):
+        if not world.all_equal([experiment.corpus.fingerprints, len(experiment.corpus.val)]):
             raise UserError(f"the nodes hold different text under {settled.data}. Give each the same files.")
         if run.saved:
             resume(run, run.saved)
