@@ -16,7 +16,7 @@ from scripts import printed
 
 from data.errors import UserError
 from data.recall import SYMBOLS
-from data.tokenizer import ByteTokenizer
+from data.tokenizer import ByteTokenizer, CharTokenizer
 from data.words import REORDERINGS, split_sentences, split_words
 from eval import evaluate
 from lab.inference.extend import Extension
@@ -85,10 +85,32 @@ def test_reorderings_move_whole_words():
 
 def test_a_blind_masked_model_ties_every_pair():
     blind = probe_input("none", causal=False, samples=1)
-    assert values(pairs(blind)) == [0.5, 0.5, 0.5, None]
+    assert values(row for row in pairs(blind) if row.variant == "exchange") == [0.5, 0.5, 0.5, None]
     a, b = values(own_texts(blind, ["dog bit man", "man bit dog"]))
     c, d = values(own_texts(probe_input("rope", causal=False), ["dog bit man", "man bit dog"]))
     assert a == pytest.approx(b, abs=1e-3) and abs(c - d) > 0.01
+
+
+def bigram_shares(probe):
+    return values(row for row in pairs(probe) if row.variant == "bigram")[:3]
+
+
+def test_the_bigram_floor_knows_a_fixed_order_and_ignores_the_model():
+    text = [np.array([256, *b" a b c d e f g h." * 40])] * 10
+    assert bigram_shares(probe_input(text=text)) == [0.5] * 3  # by bytes, every word lies between two spaces
+    tokenizer = CharTokenizer("一二三四五六七八。")
+    text = [np.array([tokenizer.eot, *tokenizer.encode(tokenizer.chars * 40)])] * 10
+    for encoding in ("rope", "none"):
+        assert bigram_shares(replace(probe_input(encoding, text=text), tokenizer=tokenizer)) == [1.0] * 3
+
+
+def test_the_bigram_floor_is_at_chance_on_random_words_that_it_has_counted():
+    tokenizer = CharTokenizer("".join(map(chr, range(0x4E00, 0x4EC8))) + "。")
+    rng = np.random.default_rng(0)
+    sentences = np.concatenate([rng.integers(200, size=(10, 200, 9)), np.full((10, 200, 1), 200)], -1)
+    text = [np.array([tokenizer.eot, *document.flatten()]) for document in sentences]
+    shares = bigram_shares(replace(probe_input(text=text, samples=20), tokenizer=tokenizer))
+    assert shares == pytest.approx([0.5] * 3, abs=0.15)  # it would be near 1 if a sentence counted its own bigrams
 
 
 def test_own_texts_get_their_log_probability():

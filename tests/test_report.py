@@ -102,6 +102,17 @@ def test_the_report_opens_with_the_answer_for_every_axis_and_ends_with_the_comma
     assert "dropout=0.1" in ending and ending.endswith(f"{report.study.command}\n```\n")
 
 
+def test_each_run_shows_its_copy_gain_and_hits_have_the_other_tokens_beside_them(tmp_path, text):
+    def rows(settings):
+        gain = Row("validation", "copy_gain", 0, settings.seed / 4 if settings.posenc == "rope" else 0.9)
+        return [*usual_rows(settings), gain, Row("hits", "plain", 128, 0.5), Row("hits_other", "plain", 128, -0.25)]
+
+    markdown = Report(text, tmp_path, rows).markdown
+    assert "| RoPE | 0.000 | 0.250 | 0.500 |\n| ALiBi | 0.900 | 0.900 | 0.900 |" in markdown
+    assert "| hits at 4x (nats/token) | other tokens at 4x (nats/token) |" in markdown
+    assert markdown.count("| 0.500 | -0.250 |") == 2
+
+
 def test_one_encoding_is_compared_along_both_of_two_axes(tmp_path, text):
     report = Report(text, tmp_path, posenc="rope", bias="false,true", weight_decay="0,0.01")
     assert (

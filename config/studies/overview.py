@@ -1,7 +1,7 @@
-# After study_challenge: the README's figure. These are four arms of the leaderboard, under plain names.
+# Use this after study_challenge. It draws the README's figure.
 arms = {
     "rotation by position (RoPE)": {"posenc": "rope"},
-    "a penalty for distance (ALiBi)": {"posenc": "alibi", "learning_rate": 0.06},
+    "a penalty for distance (ALiBi)": {"posenc": "alibi"},
     "no encoding": {"posenc": "none"},
     "one local layer and one global layer": {"posenc": "rope:window=32+canon+ssmax/ssmax+harmonic+shift+canon"},
 }

@@ -1,6 +1,7 @@
 # Is an encoding better? The scores are the loss at 1x, the loss at 16x, and the gain on bigrams 2x to 4x back.
 question = "The challenge: which encoding is best at the training length, and uses the context past it?"
-posenc = ["rope", "alibi", "rope:window=32+canon+ssmax/ssmax+harmonic+shift+canon"]  # the last is config/far.py
+# Every arm has canon, with which a model learns to copy early, so that its seeds agree. The last is config/far.py.
+posenc = ["rope+canon", "alibi+canon", "rope:window=32+canon+ssmax/ssmax+harmonic+shift+canon"]
 seed = [0, 1, 2]
 data = "code"  # the settings of config/challenge.py
 val_share = 0.25

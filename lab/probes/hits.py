@@ -18,7 +18,7 @@ from data.corpus import Tokens
 from data.loader import Ids
 from lab.inference.extend import room_note
 from lab.inference.scoring import Floats, Window
-from lab.probes.inputs import ProbeInput
+from lab.probes.inputs import ProbeInput, bigram_ids
 from lab.probes.length import tail_contexts, tail_losses, tail_windows
 from lab.probes.rows import Row
 from posenc import EncodingError
@@ -26,7 +26,6 @@ from posenc import EncodingError
 TARGETS = 128  # at the end of each span
 RARE_SHARE = 6e-5  # of all pairs: 300 times in 5 million tokens
 RARE_COUNT = 5  # a pair that occurs no more often is rare in a text of any size
-COUNTED = 20_000_000  # tokens at most
 
 
 @probes.register(
@@ -82,26 +81,14 @@ def crop_losses(probe: ProbeInput, examples: list[Window], needs_own_window: NDA
     return losses
 
 
-def pair_ids(tokens: Tokens) -> Ids:
-    """One number for each token and the one before it."""
-    return tokens[..., :-1].astype(np.int64) << 32 | tokens[..., 1:].astype(np.int64)
-
-
 def hit_distances(probe: ProbeInput, spans: Tokens, n_targets: int) -> Ids:
-    pairs = pair_ids(spans)
+    pairs = bigram_ids(spans)
     first_target = pairs.shape[1] - n_targets
     distances = np.zeros((len(spans), n_targets), np.int64)
-    for span, target in np.argwhere(is_rare(probe, pairs[:, first_target:])):
+    is_rare = probe.count(pairs[:, first_target:]) <= max(RARE_COUNT, RARE_SHARE * (len(probe.bigrams) + 1))
+    for span, target in np.argwhere(is_rare):
         slot = first_target + target
         earlier = np.flatnonzero(pairs[span, :slot] == pairs[span, slot])
         if len(earlier):
             distances[span, target] = slot - earlier[-1]
     return distances
-
-
-def is_rare(probe: ProbeInput, pairs: Ids) -> NDArray[np.bool_]:
-    """In the training text, or where there is none in the text being probed."""
-    text = probe.training.tokens[:COUNTED] if probe.training else np.concatenate(probe.documents)
-    counted = np.sort(pair_ids(text))
-    counts = counted.searchsorted(pairs, "right") - counted.searchsorted(pairs, "left")
-    return counts <= max(RARE_COUNT, RARE_SHARE * len(text))

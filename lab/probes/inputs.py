@@ -15,7 +15,7 @@ import torch
 from data.corpus import Split, Tokens
 from data.errors import UserError
 from data.examples import Examples
-from data.loader import IGNORE, examples
+from data.loader import IGNORE, Ids, examples
 from data.tokenizer import Tokenizer
 from lab.adapter import OPEN_END, Adapter
 from lab.checkpoint import Stale, stale_option
@@ -32,6 +32,7 @@ SAMPLES = 24
 PRETRAINED_SAMPLES = 4
 FEW_DOCUMENTS = 8  # with fewer, windows are resampled instead
 LONG_WINDOW = 8192
+COUNTED = 20_000_000  # bigrams are counted in at most this many tokens
 T = TypeVar("T")
 
 
@@ -206,6 +207,14 @@ class ProbeInput:
         return extension.with_room(context, self.block_size).apply(self.model, context)
 
     @cached_property
+    def bigrams(self) -> Ids:
+        """Return the sorted bigrams of the training text, or of the probed text if the model was trained on another."""
+        return np.sort(bigram_ids(self.training.tokens[:COUNTED] if self.training else np.concatenate(self.documents)))
+
+    def count(self, bigrams: Ids) -> Ids:
+        return self.bigrams.searchsorted(bigrams, "right") - self.bigrams.searchsorted(bigrams, "left")
+
+    @cached_property
     def shortcuts(self) -> bool:
         return has_shortcuts(self.model)
 
@@ -221,6 +230,11 @@ class ProbeInput:
             self.progress(sum(len(inputs) for inputs, *_ in windows))
             return [np.zeros((targets != IGNORE).sum()) for _, targets, *_ in windows]
         return score(model or self.model, windows, self.batch_tokens, accuracy, self.progress, self.shortcuts)
+
+
+def bigram_ids(tokens: Tokens) -> Ids:
+    """Return one number for each token together with the one before it."""
+    return tokens[..., :-1].astype(np.int64) << 32 | tokens[..., 1:].astype(np.int64)
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

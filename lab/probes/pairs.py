@@ -1,6 +1,7 @@
 """The probe `pairs`: how often a sentence is likelier than itself with two words, x apart, exchanged.
 
-The sentences have 6 to 24 words, and their first and last never move.
+The sentences have 6 to 24 words, and their first and last never move. The variant `exchange` is the model's
+share. `bigram` is that of a table of bigram counts on the same sentences, which is the floor that a model must beat.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import probes
 from data.corpus import Tokens
 from data.words import NO_SPACES, has_spaces, split_sentences, split_words
-from lab.probes.inputs import ProbeInput, Spans, spread, typical_length
+from lab.probes.inputs import ProbeInput, Spans, bigram_ids, spread, typical_length
 from lab.probes.rows import Row
 from lab.probes.text import token_losses
 
@@ -32,17 +33,35 @@ def pairs(probe: ProbeInput) -> Iterator[Row]:
     real_losses = token_losses(probe, sentences.tokens)
 
     for distance in DISTANCES:
-        wins = [np.empty(0)] * len(sentences)  # a sentence with no such pair has no target
         changed = {}
         for i, tokens in enumerate(sentences.tokens):
             twin = exchange(probe, tokens, spaces, distance, np.random.default_rng([i, distance]))
             if twin is not None:
                 changed[i] = twin
-        for i, losses in zip(changed, token_losses(probe, list(changed.values()))):
-            gap = losses.sum() - real_losses[i].sum()
-            wins[i] = np.heaviside([0.0 if abs(gap) < TIE else gap], 0.5)  # NaN stays NaN
-        row = sentences.row("pairs", "exchange", distance, wins, "share")
-        yield row if spaces or row.note else replace(row, note=NO_SPACES)
+        changed_losses = token_losses(probe, list(changed.values()))
+        gaps = {
+            "exchange": {i: losses.sum() - real_losses[i].sum() for i, losses in zip(changed, changed_losses)},
+            "bigram": {i: bigram_gap(probe, sentences.tokens[i], twin) for i, twin in changed.items()},
+        }
+        for variant, by_sentence in gaps.items():
+            wins = [np.empty(0)] * len(sentences)  # a sentence with no such pair has no target
+            for i, gap in by_sentence.items():
+                wins[i] = np.heaviside([0.0 if abs(gap) < TIE else gap], 0.5)  # NaN stays NaN
+            row = sentences.row("pairs", variant, distance, wins, "share")
+            yield row if spaces or row.note else replace(row, note=NO_SPACES)
+
+
+def bigram_gap(probe: ProbeInput, real: Tokens, changed: Tokens) -> float:
+    """Return how much likelier the real sentence is, in nats, by bigram counts with add-one smoothing.
+
+    Both sentences have the same tokens, so the counts need no normalising.
+    """
+    bigrams = bigram_ids(np.stack([real, changed]))
+    counts = probe.count(bigrams)
+    if not probe.training:  # the counts are those of the probed text, where the real sentence must not vouch for itself
+        counts -= (bigrams[..., None] == bigrams[0]).sum(-1)
+    real_score, changed_score = np.log1p(counts).sum(1)
+    return float(real_score - changed_score)
 
 
 def real_sentences(probe: ProbeInput, spaces: bool) -> Spans:

@@ -120,6 +120,7 @@ def log_to_wandb(tracker: Tracker, rows: Sequence[Row], block_size: int) -> None
     keys: dict[str, Key] = {f"loss_{times}x": ("length", "plain", times * block_size) for times in (1, 2, 4, 8, 16)}
     keys["shuffle_cost"] = SHUFFLE
     keys["pairs_accuracy"] = ("pairs", "exchange", 1)
+    keys["pairs_bigram"] = ("pairs", "bigram", 1)
     keys["recall_near"] = ("recall", "plain", block_size // 4)
     keys["recall_2x"] = ("recall", "plain", 2 * block_size)
     keys["hits_4x"] = ("hits", "plain", 4 * block_size)

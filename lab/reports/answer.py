@@ -25,6 +25,18 @@ HITS = Measure(
     name="hits at 4x",
     meaning="the gain over a truncated context on rare bigrams that last occurred two to four training lengths back",
 )
+OTHER_TOKENS = Measure(
+    "hits_other",
+    times=4,
+    name="other tokens at 4x",
+    meaning="the same gain on the tokens that repeat no rare bigram, where a value below zero is a rise in their loss",
+)
+COPY_GAIN = Measure(
+    "validation",
+    "copy_gain",
+    name="copy gain",
+    meaning="the score for copying a span that was planted a quarter of the training length back",
+)
 VALIDATION = Measure("validation", "loss", name="validation loss", meaning="the final loss on the validation set")
 BITS_PER_BYTE = Measure("validation", "bpb", name="validation loss", meaning="the validation loss for each byte")
 
@@ -63,7 +75,7 @@ def choose_measures(arms: Sequence[Arm]) -> tuple[list[Measure], list[Measure]]:
     validation = VALIDATION if has_one_tokenizer else BITS_PER_BYTE
     curves = other_curves(arms)
     others = [each for curve in curves for each in (curve[-3:] if curve[0].variant == "plain" else curve[-1:])]
-    candidates = (LOSS, *far, SHUFFLE_COST, RECALL, HITS, *others, validation)
+    candidates = (LOSS, *far, SHUFFLE_COST, RECALL, HITS, OTHER_TOKENS, *others, validation)
     measures = [each for each in candidates if scored_rows(arms, each)]
     largest_first = sorted(others, key=lambda each: (each.variant != "plain", -each.x))
     wanted = [LOSS, *far[-1:], *largest_first, HITS, SHUFFLE_COST]

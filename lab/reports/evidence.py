@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lab.probes.rows import Row
-from lab.reports.figures import SHOWN_VARIANT, Curve, Point, Style, display_name, distinct_styles, probe_figure
+from lab.reports.figures import FLOORS, SHOWN_VARIANT, Curve, Point, Style, display_name, distinct_styles, probe_figure
 from lab.reports.tables import Table, number
 from lab.study.results import Arm, Comparison, Measure, differences, mean
 from lab.study.statistics import Difference
@@ -154,8 +154,9 @@ def probe_pictures(arms: Sequence[Arm], probe: str, path: Path, variant: str = "
             found = {x: Comparison(arm, first, axis).difference(measure) for x, measure in measures.items()}
             if points := [Point(x, *gap.interval) for x, gap in found.items() if gap and arm is not first]:
                 gaps.append(Curve(arm.name, style, points))
-        if chance := points_of(first, {x: Measure(probe, "chance", x) for x in measures}):
-            curves.append(Curve("chance", Style(0), chance))
+        for floor, name in FLOORS.items():
+            if points := points_of(first, {x: Measure(probe, floor, x) for x in measures}):
+                curves.append(Curve(name, Style(0), points))
         unit = next(row.unit for measure in measures.values() for row in scored_rows(group, measure))
         block_size = first.block_size if len({arm.block_size for arm in group}) == 1 else None
         own_path = path.with_stem(f"{path.stem}-{place}") if place > 1 else path

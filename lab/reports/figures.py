@@ -58,6 +58,7 @@ BUILT_IN = {
     "harmonic": "Harmonic",
 }
 SHOWN_VARIANT = {"order": "shuffle", "pairs": "exchange", "decode": "readout"}  # beside other models; otherwise plain
+FLOORS = {"chance": "chance", "bigram": "a table of bigram counts"}  # variants that no model made, and their labels
 
 COLUMN = 3.3  # inches
 STYLE: Any = {
@@ -75,7 +76,6 @@ STYLE: Any = {
     "legend.handlelength": 3.2,  # long enough to show the dashes
 }
 GUIDE: Any = {"color": "0.45", "linewidth": 0.8}
-CHANCE: Any = {"linestyle": "--", "label": "chance", **GUIDE}
 
 
 class Style(NamedTuple):
@@ -180,8 +180,8 @@ def draw(axes: Axes, curves: Sequence[Curve], log_x: bool = True, training_lengt
 
 def draw_curve(axes: Axes, curve: Curve, shade: float) -> None:
     xs, ys, lows, highs = np.array(sorted(curve.points), float).reshape(-1, 4).T  # a missing bound becomes NaN
-    if curve.label == "chance":
-        axes.plot(xs, ys, **CHANCE)
+    if curve.label in FLOORS.values():
+        axes.plot(xs, ys, label=curve.label, linestyle="--" if curve.label == "chance" else "-", **GUIDE)
         return
     label = f" {curve.label}"  # without the space, matplotlib would hide one that starts with _
     [line] = axes.plot(xs, ys, label=label, markevery=max(1, len(xs) // 8), **curve.style.keywords)
@@ -234,7 +234,7 @@ def probe_figure(
         if probe in ("exact", "passkey"):
             axes.set_ylim(-0.04, 1.04)
         if probe == "pairs":
-            axes.axhline(0.5, **CHANCE)
+            axes.axhline(0.5, label="chance", linestyle="--", **GUIDE)
 
 
 def as_points(rows: Iterable[Row], probe: str, variant: str) -> list[Point]:
@@ -256,5 +256,8 @@ def draw_probes(new: Sequence[Row], stored: Sequence[Row], block_size: int, fold
     shown = {(row.probe, row.targets) for row in new}
     for probe, rows in drawable(row for row in stored if (row.probe, row.targets) in shown).items():
         variants = dict.fromkeys(row.variant for row in rows)
-        curves = [Curve(name, Style(number), as_points(rows, probe, name)) for number, name in enumerate(variants)]
+        curves = [
+            Curve(FLOORS.get(name, name), Style(number), as_points(rows, probe, name))
+            for number, name in enumerate(variants)
+        ]
         probe_figure(probe, curves, rows[0].unit, block_size, folder / f"{probe}.png")

@@ -1,5 +1,6 @@
 """A study's report: the answer first, then the evidence, then what it takes to reproduce it."""
 
+import math
 import re
 import secrets
 from collections import defaultdict
@@ -15,7 +16,7 @@ from lab.probes.inputs import ProbeInput
 from lab.probes.rows import Row, to_csv
 from lab.probes.verdict import RULE
 from lab.reports import evidence
-from lab.reports.answer import LOSS, VALIDATION, choose_measures, far_losses, opening, other_curves
+from lab.reports.answer import COPY_GAIN, LOSS, VALIDATION, choose_measures, far_losses, opening, other_curves
 from lab.reports.document import Document
 from lab.reports.evidence import band, difference_cell, label, listed, mean_cell
 from lab.reports.figures import Curve, Point, curves_figure, distinct_styles, wrapped
@@ -53,7 +54,7 @@ CAPTIONS = {
     "order": "All but the nearest words are shuffled. Zero means that their order does not matter to the model.",
     "hits_near": "Repeats that a truncated context holds too. Below zero, the long context does harm.",
     "hits_other": "Tokens that repeat nothing rare. Below zero, the long context does harm.",
-    "pairs": "How often the real sentence is the likelier one.",
+    "pairs": "How often the real sentence is the likelier one. A table of bigram counts gives the floor to beat.",
     "position": "Each point is the mean over the stretch that ends there, so each has other targets.",
     "chunked": "The figure that papers report. Longer windows gain just by having fewer tokens with little context.",
     "decode": "Mean error in tokens, on held-out windows. Layer 0 is the embeddings.",
@@ -95,6 +96,8 @@ def write_report(study: Study, arms: list[Arm]) -> str:
         page.table(results, "results-tabular")
         page.paragraphs(*legend)
         write_text(draft / "tables/results.tex", to_latex_float(results, " ".join(legend)))
+
+        add_copy_gains(page, arms)
 
         page.heading("Probes")
         page.paragraphs(
@@ -185,6 +188,18 @@ def axis_pictures(arms: list[Arm], measure: Measure, folder: Path) -> Iterator[P
             with curves_figure(path, curves, axis, log_x=all(arm.place[axis] > 0 for arm in arms)) as axes:
                 axes.set(title=measure.name.capitalize(), ylabel=rows[0].unit)
             yield path
+
+
+def add_copy_gains(page: Document, arms: list[Arm]) -> None:
+    gains = [{seed: row.value for seed, row in arm.rows(COPY_GAIN).items() if row.value is not None} for arm in arms]
+    if seeds := sorted(set().union(*gains)):
+        page.heading("Which runs have learnt to copy", 3)
+        page.paragraphs(
+            f"This is each run's copy gain, {COPY_GAIN.meaning}. Near zero, the run does not copy. Where an arm's "
+            "seeds lie far apart, it was still learning to, and its losses mostly show how far each seed had got."
+        )
+        rows = [[label(arm), *(number(own.get(seed, math.nan)) for seed in seeds)] for arm, own in zip(arms, gains)]
+        page.table([["arm", *(f"seed {seed}" for seed in seeds)], *rows], "copy-gain")
 
 
 def add_far_context(page: Document, arms: list[Arm]) -> None:

@@ -146,8 +146,13 @@ def rows_of(job: Job) -> list[Row]:
     targets = "all" if is_whole else f"{fingerprint[:12]}-{settings.eval_tokens}"
     if job.record.get("cut_share"):  # another training text would have cut other targets
         targets += f"-{digest([settings.data, job.record['cut_share']])[:6]}"
-    loss = Row("validation", "loss", 0, scores["val_loss"], targets=targets)
-    return [*job.rows, loss, Row("validation", "bpb", 0, scores["val_bpb"], unit="bits/byte", targets=targets)]
+    units = {"val_loss": "nats/token", "val_bpb": "bits/byte"}
+    if "copy_gain" in scores:
+        units["copy_gain"] = "accuracy" if settings.data == "recall" else "nats/token"
+    final = [
+        Row("validation", key.removeprefix("val_"), 0, scores[key], unit=units[key], targets=targets) for key in units
+    ]
+    return [*job.rows, *final]
 
 
 class Comparison(NamedTuple):
