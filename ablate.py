@@ -17,7 +17,7 @@ from lab.cli import Parser, short_errors
 from lab.device import out_of_memory, using_device
 from lab.folders import mark
 from lab.plugins import list_encodings, plugged_in
-from lab.probes.inputs import list_probes
+from lab.probes.options import list_probes
 from lab.reports.study import write_report
 from lab.study.grid import StudyOptions, read_study
 from lab.study.plan import describe, one_for_each_run, plan_study, refuse_stale
@@ -28,7 +28,7 @@ from train import train
 
 
 def ablate(*configs: str | Path, **flags: Any) -> Path:
-    """ablate(posenc=["rope", "alibi"]) is `python ablate.py --posenc=rope,alibi`. Returns the study folder.
+    """Run a study, and return its folder. The keywords are the script's flags, as in posenc=["rope", "alibi"].
 
     If a run fails for another reason than diverging, it raises ChildProcessError, after writing the report.
     """

@@ -1,4 +1,4 @@
-"""Speed and memory beside x-transformers and transformers, as ratios from interleaved runs. Run it on an idle machine.
+"""Measure speed and memory against x-transformers and transformers. Run it on an idle machine.
 
 python bench.py
 python bench.py --measures=step --size=gpu
@@ -32,26 +32,27 @@ ROUNDS = {"step": 15, "long": 3, "sample": 15, "memory": 1, "race": 3, "pretrain
 
 @dataclass(frozen=True)
 class BenchOptions:
-    measures: tuple[Measure, ...] = option(MEASURES[:-1], f"some of {', '.join(MEASURES)} (default: all but the last)")
+    measures: tuple[Measure, ...] = option(
+        MEASURES[:-1], f"what to time: any of {', '.join(MEASURES)} (default: all but the last)"
+    )
     size: str = option("rope", "a preset or config file that gives the model's shape")
-    rounds: int = option(0, "repeats of each timing; for the race, seeds, at most 3 (default: by measure)", low=1)
-    length: int = option(32768, "tokens for long; memory takes a quarter", low=16, high=2**24)
-    data: str = option("shakespeare", "the race's text")
-    baseline_steps: int = option(2000, "of nanoGPT's recipe", low=1)
-    device: str = option("auto", "cpu, cuda or mps")
+    rounds: int = option(0, "how often to repeat each timing, at most 3 for race (default: 1 to 15)", low=1)
+    length: int = option(
+        32768, "the number of tokens that long scores; memory takes a quarter as many", low=16, high=2**24
+    )
+    data: str = option("shakespeare", "the text that race trains on")
+    baseline_steps: int = option(2000, "the number of updates of nanoGPT's recipe in race", low=1)
+    device: str = option("auto", "the device: cpu, cuda or mps")
     plugin: tuple[str, ...] = plugin_option()
     check: bool = option(False, "in place of the measures, check that training works on the device", switch=True)
 
 
 def bench(**flags: Any) -> list[Result] | list[Line]:
-    """bench(measures=["step"]) is `python bench.py --measures=step`. Returns the lines of the table that it prints.
+    """Print a table of timings, and return its lines. The keywords are the script's flags, as in measures=["step"].
 
     bench(check=True) raises ChildProcessError, after the whole table, if any path has failed.
     """
-    given = checked(BenchOptions, flags)
-    options = BenchOptions(**given)
-    if options.check and (idle := sorted(given.keys() - {"check", "device", "plugin"})):
-        raise UserError(f"--check takes only --device and --plugin. Leave out --{', --'.join(idle)}.")
+    options = BenchOptions(**checked(BenchOptions, flags))
     with plugged_in(options.plugin) as plugin_encodings:
         if options.check:
             return check(choose_device(options.device), options.plugin)
@@ -100,7 +101,9 @@ def describe_machine(device: torch.device, *packages: str) -> None:
     try:
         versions = [f"{name} {metadata.version(name)}" for name in packages]
     except metadata.PackageNotFoundError:
-        raise UserError("bench.py needs its peers: pip install transformers x-transformers") from None
+        raise UserError(
+            "bench.py needs the libraries that it compares with: pip install transformers x-transformers"
+        ) from None
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})"
     print(f"{hardware}, {torch.get_num_threads()} threads, {', '.join(versions)}\n")
 

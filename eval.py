@@ -27,7 +27,7 @@ from lab.inference.scoring import refuse_broken_weights
 from lab.options import as_list, checked
 from lab.plugins import plugged_in
 from lab.probes.held_out import LoadedRun, probed_text, share_text
-from lab.probes.inputs import EvalOptions, check_probes, list_probes, read_calls
+from lab.probes.options import EvalOptions, check_probes, list_probes, read_calls
 from lab.probes.rows import Row, add_results, read_results, results_folder, to_json, write_token_losses
 from lab.probes.run import run_probes
 from lab.provenance import outputs, probing_origin, weights_hash
@@ -35,7 +35,7 @@ from lab.reports.comparison import comparison_folder, short_names, write_compari
 from lab.reports.figures import draw_probes
 from lab.reports.pictures import draw_attention
 from lab.reports.tables import tables
-from lab.training.scaffold import mention_scaffold
+from lab.training.scaffold import warn_of_scaffold
 from model import GPT
 
 MEMORY_ADVICE = "Lower --lengths or --batch_size."
@@ -49,7 +49,7 @@ def evaluate(
     options: EvalOptions | None = None,
     **flags: Any,
 ) -> list[dict[str, Any]]:
-    """evaluate(run, probes=["length"]) is `python eval.py RUN --probes=length`. Returns this call's rows.
+    """Probe a run, and return this call's rows. The keywords are the script's flags, as in probes=["length"].
 
     A list of runs is compared with its first. A `model` that was changed in memory takes the place of the run's own.
     A study passes `options`, already checked, in place of flags.
@@ -81,7 +81,7 @@ def load_run(name: str, options: EvalOptions) -> LoadedRun:
     model, tokenizer = checkpoint.unpack(saved)
     refuse_broken_weights(model)
     stale_reason = checkpoint.check_model(saved, options.stale)
-    mention_scaffold(saved)
+    warn_of_scaffold(saved)
     identity = {
         "weights": weights_hash(model.parameters()),
         "iter": saved["iter"],
@@ -96,7 +96,7 @@ def load_run(name: str, options: EvalOptions) -> LoadedRun:
 def evaluate_one(run: LoadedRun, options: EvalOptions, device: torch.device) -> list[dict[str, Any]]:
     folder = Path(options.out_dir or run.folder)
     with owning(folder, "eval"), borrowed(run.model, device):
-        read_results(folder / "eval.json")  # refuses a damaged file before the work, not after it
+        read_results(folder / "eval.json")  # this refuses a damaged file before the work begins
         rows = []
         for new_rows in run_probes(run, [run], options, folder):
             rows += new_rows
@@ -113,7 +113,7 @@ def evaluate_one(run: LoadedRun, options: EvalOptions, device: torch.device) -> 
 
 
 def evaluate_edited(run: LoadedRun, model: GPT, options: EvalOptions, device: torch.device) -> list[dict[str, Any]]:
-    """An edit may leave the weights as they were, so each call counts as a new model, and joins no earlier rows."""
+    """Probe a model that was edited in memory. No hash can identify such an edit, so its rows join no earlier ones."""
     name = f"edited-{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(options.out_dir or run.folder / name)
     _, stored = read_results(folder / "eval.json")

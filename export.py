@@ -55,13 +55,13 @@ Past the training length it applies no extension method. `generate` keeps no cac
 
 @dataclass(frozen=True)
 class ExportOptions:
-    out_dir: str = option("", "a new folder, or that of an earlier export", path=True)
+    out_dir: str = option("", "the folder to write: a new one, or that of an earlier export", path=True)
     plugin: tuple[str, ...] = plugin_option()
     stale: checkpoint.Stale = checkpoint.stale_option()
 
 
 def export(run: str | Path | None = None, **flags: Any) -> Path:
-    """export(run, out_dir="exported") is `python export.py RUN --out_dir=exported`. Returns that folder."""
+    """Export a run, and return the folder. The keywords are the script's flags, as in out_dir="exported"."""
     options = ExportOptions(**checked(ExportOptions, flags))
     if not options.out_dir:
         raise UserError("name the folder to write, as in --out_dir=exported.")
@@ -71,7 +71,7 @@ def export(run: str | Path | None = None, **flags: Any) -> Path:
     with plugged_in(options.plugin), using_device("cpu"), owning(folder, "export"), drafting(folder) as draft:
         saved = checkpoint.load(checkpoint.find(run))
         if "settings" not in saved:
-            raise UserError("this is a model of transformers already.")
+            raise UserError("this is a model of transformers already. Give a run that nanopos has trained.")
         model, tokenizer = checkpoint.unpack(saved)
         if not model.config.causal:
             raise UserError("this model was trained with objective=mlm, and only a causal one can be exported.")
@@ -139,9 +139,10 @@ def write_model(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
     )
     wrapper = NanoposForCausalLM(config)
     wrapper.gpt.load_state_dict(wrapper.gpt.state_dict() | model.state_dict())
-    weights = {name: tensor.clone() for name, tensor in wrapper.state_dict().items()}  # safetensors cannot share
+    # Safetensors cannot store tied weights.
+    weights = {name: tensor.clone() for name, tensor in wrapper.state_dict().items()}
     wrapper.save_pretrained(folder, state_dict=weights)
-    if "generation_config.json" in files:  # which names the tokens at which the source stops
+    if "generation_config.json" in files:  # that file names the tokens at which the source model stops
         write_text(folder / "generation_config.json", files["generation_config.json"])
 
 
@@ -164,7 +165,7 @@ def convert_tokenizer(ours: Tokenizer) -> Any:
         # With an unknown token that it lacks, another character is an error. With none, it would be dropped.
         theirs = tokenizers.Tokenizer(models.BPE(ids, [], unk_token="for a character outside the char vocabulary"))
         theirs.decoder = decoders.Fuse()
-    else:  # bytes, and any merges of them
+    else:  # the tokens are bytes, and any merges of them
         letters = bytes_to_unicode()
         ids = {token.decode("latin-1").translate(letters): i for i, token in enumerate(ours.vocab[:-1])}
         cuts = ((token[:i], token[i:]) for token in ids for i in range(1, len(token)))

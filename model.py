@@ -1,4 +1,4 @@
-"""The whole transformer. Order reaches it only through the causal mask and the hooks of `posenc.Encoding`.
+"""This is the whole transformer. Order reaches it only through the causal mask and the hooks of `posenc.Encoding`.
 
 The modules come first, and are all that most edits need. `attend`, at the end, computes the attention itself.
 
@@ -28,7 +28,7 @@ TARGETS_WARNING = (
 
 @dataclass
 class GPTConfig:
-    """The model's options. A field that you add is a flag, and the comment beside it is that flag's help."""
+    """These are the model's options. A field that you add is a flag, and the comment beside it is that flag's help."""
 
     vocab_size: int = 1024
     block_size: int = 128  # the training length in tokens; not a limit
@@ -69,7 +69,7 @@ class GPTConfig:
 
 
 class Cache(dict[object, Tensor]):
-    """What earlier tokens left behind, so that sampling runs each token only once."""
+    """The KV cache holds the tensors of earlier tokens, so that sampling runs each token only once."""
 
     length = 0  # the number of tokens that the model has been given
 

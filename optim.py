@@ -1,4 +1,4 @@
-"""The optimizers: Muon for the linear layers of the blocks, and AdamW for every other parameter."""
+"""Muon updates the linear layers of the blocks, and AdamW updates every other parameter."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum whose update is orthogonalised (Jordan et al. 2024).
+    """Muon is Nesterov momentum whose update is orthogonalised (Jordan et al. 2024).
 
     torch.optim.Muon takes one matrix at a time, and always works in bfloat16, which many CPUs emulate slowly.
     """

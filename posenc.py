@@ -1,4 +1,4 @@
-"""Positional encodings. This file needs only torch, so it can be copied into any project.
+"""These are all the positional encodings. This file needs only torch, so it can be copied into any project.
 
 An encoding is a subclass of `Encoding` that overrides some of its hooks. One string names it, with its options, as in
 `build("rope:base=500000:layout=half", shape)`. Encodings combine: `rope+alibi` is both in every layer, and
@@ -27,7 +27,7 @@ Sublayer = Literal["attention", "mlp"]
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of the model that an encoding is built for."""
+    """A shape holds the sizes of the model that an encoding is built for."""
 
     n_layer: int
     n_head: int
@@ -42,7 +42,7 @@ class Shape:
 
 @dataclass
 class Chunk:
-    """Some queries, and the keys that they may see. Under a causal mask the queries are the last T of the keys."""
+    """A chunk is some queries, and the keys that they may see. Under a causal mask they are the last T of the keys."""
 
     q: Tensor  # (B, H, T, D)
     k: Tensor  # (B, H, S, D)
@@ -60,7 +60,7 @@ class Chunk:
 
 
 class Encoding(nn.Module):
-    """No encoding: only the causal mask gives order.
+    """Add no encoding, so that only the causal mask gives order.
 
     Under that mask, two or more layers still infer order (Haviv et al. 2022); one does not.
     Subclasses declare options as annotated class attributes, make their parameters in `setup`, and override hooks.
@@ -199,7 +199,7 @@ def register(name: str) -> Callable[[type[E]], type[E]]:
 
 @register("alibi")
 class Alibi(Encoding):
-    """A penalty that grows linearly with distance.
+    """Subtract a penalty that grows linearly with distance.
 
     Subtract slope_h * |n|, with a fixed slope per head (Press et al. 2022).
     """
@@ -223,7 +223,7 @@ def alibi_slopes(n_head: int) -> Tensor:
 
 @register("t5")
 class T5(Encoding):
-    """A trained bias for each bucket of distances.
+    """Add a trained bias for each bucket of distances.
 
     Add a scalar per head and bucket of n, shared by all layers (Raffel et al. 2020).
     T5 has 32 buckets up to distance 128. A short L would never train the last ones, so by default both shrink to fit.
@@ -257,7 +257,7 @@ def t5_bucket(distance: Tensor, n_buckets: int = 32, max_distance: int = 128, ca
 
 @register("kerple")
 class Kerple(Encoding):
-    """A trained penalty that grows as the logarithm of distance.
+    """Subtract a trained penalty that grows as the logarithm of distance.
 
     Subtract r1 ln(1 + r2 |n|), per layer and head (Chi et al. 2022).
     r1 and r2 are stored as logarithms, where the paper clamps them, and start at 2 and at ALiBi's slopes.
@@ -278,7 +278,7 @@ class Kerple(Encoding):
 
 @register("harmonic")
 class Harmonic(Encoding):
-    """A fixed penalty that gives each doubling of distance the same weight.
+    """Subtract a fixed penalty that gives each doubling of distance the same weight.
 
     Subtract ln(1 + |n| / scale), so that a far key's weight falls as 1 / n. That is KERPLE with r1 = 1, untrained.
     """
@@ -297,7 +297,7 @@ class Harmonic(Encoding):
 
 
 class Scalable(Encoding):
-    """An encoding that can be stretched over `factor` times its training length."""
+    """A scalable encoding can be stretched over `factor` times its training length."""
 
     scaling: Scaling = "none"
     factor: float = 1.0
@@ -535,7 +535,7 @@ def rope_frequencies(
 
 @register("lerope")
 class LearnedRope(Rope):
-    """RoPE with trained frequencies.
+    """Rotate as RoPE does, with trained frequencies.
 
     Pair m turns by position * w_m exp(a_m), with a trained from 0 and shared by all layers, as in Mistral Large 4.
     Only linear scaling applies: the others treat each pair by its untrained frequency.
@@ -554,7 +554,7 @@ class LearnedRope(Rope):
 
 @register("xpos")
 class XPos(Encoding):
-    """RoPE that also decays with distance.
+    """Rotate as RoPE does, and let the score decay with distance.
 
     Pair m decays as z_m^(n / scale), with z_m = (2m/D + 0.4) / 1.4 (Sun et al. 2022).
     The decay is split over q and k around the middle of each chunk, not position 0, where it would overflow.
@@ -613,7 +613,7 @@ class Pope(Encoding):
 
 @register("txl")
 class TransformerXL(Encoding):
-    """Transformer-XL: each query reads a sinusoid of the distance.
+    """Let each query read a sinusoid of the distance, as in Transformer-XL.
 
     ((q_i + u) . k_j + (q_i + v) . W r_n) / sqrt(D), with r_n the sinusoid of n, per layer (Dai et al. 2019).
     r_n is the sinusoid of j, turned by i. So the second term is a dot product too, in `width` more channels of q and k,
@@ -648,7 +648,7 @@ class TransformerXL(Encoding):
 
 @register("canon")
 class Canon(Encoding):
-    """A short convolution over the input of each sublayer.
+    """Apply a short convolution to the input of each sublayer.
 
     h_t + the sum of w_n * h_(t-n) for n below `size`, channel by channel, on the normed input of attention and of the
     MLP: the layers A and C of Allen-Zhu 2025. Position ids play no part.
@@ -796,7 +796,7 @@ class Inkling(Encoding):
 
 @register("fire")
 class Fire(Encoding):
-    """A bias by distance from a small MLP.
+    """Add a bias that a small MLP computes from the distance.
 
     Add MLP(ln(1 + c |n|) / ln(1 + c max(i, threshold))), all trained per layer (Li et al. 2024).
     Under a causal mask, dividing by the query's position keeps the MLP's input in [0, 1] at any length. The paper
@@ -853,7 +853,7 @@ class Cope(Encoding):
 
 @register("fox")
 class Fox(Encoding):
-    """A forget gate: the content decides how fast attention decays.
+    """Let a forget gate on the content decide how fast attention decays.
 
     With f_t = sigmoid(w . x_t + c) per head, add the sum of ln f_t for t = j+1..i (Lin et al. 2025).
     Position ids play no part. A constant gate is ALiBi, and that is how the gates start here.
@@ -948,7 +948,7 @@ class PaTH(Encoding):
 
 
 class Combination(Encoding):
-    """Several encodings that act as one. `build` makes these from a string, and they have no options of their own."""
+    """A combination is several encodings that act as one. `build` makes it from a string, and it has no options."""
 
     separator = ""
 
@@ -958,7 +958,6 @@ class Combination(Encoding):
         self.members: Any = nn.ModuleList(members)
         self.name = self.separator.join(member.name for member in members)
         self.reads_positions = any(member.reads_positions for member in members)
-        self.relative = self.reads_positions and all(map(starts_anywhere, members))
         self.causal_only = any(member.causal_only for member in members)
         self.max_length = min(member.max_length for member in members)
 
@@ -977,17 +976,6 @@ class Combination(Encoding):
         for member in self.members:
             x = member.embed(x, pos)
         return x
-
-
-def starts_anywhere(encoding: Encoding) -> bool:
-    """Return True if adding one number to all position ids changes nothing."""
-    return encoding.relative or not encoding.reads_positions
-
-
-def may_read_channels(part: Encoding) -> bool:
-    """Return True if the encoding may read single channels of q and k, and not only their dot product."""
-    gets_them = part.uses("rotate", "scale_queries", "bias", "score")
-    return gets_them and type(part) not in (ScalableSoftmax, StickBreaking, Inkling)
 
 
 class Sum(Combination):
@@ -1010,10 +998,6 @@ class Sum(Combination):
         for late in (member for member in members if getattr(member, "turns_late", False)):
             others_see_q = any(other.uses("rotate", "bias") for other in members if other is not late)
             require(not others_see_q, f"rerope and selfextend turn q and k last, which would change {self.name}")
-        # Turned by their positions, q and k are relative only in their product. Shaw's term, for one, reads q itself.
-        readers = [member for member in members if may_read_channels(member)]
-        if len(readers) > 1 and any(member.uses("rotate") and member.reads_positions for member in readers):
-            self.relative = False
 
         token = torch.zeros(1, 1, shape.n_embd)
         states = [member.state(token, 0) for member in members]
@@ -1194,7 +1178,9 @@ def require(condition: bool, message: str) -> None:
 
 
 class Constant(nn.Module):
-    """A float32 tensor that follows the model's device but, being kept as integer bits, never its dtype."""
+    """A constant is a float32 tensor that follows the model's device. It is kept as integer bits, so no cast changes
+    it.
+    """
 
     def __init__(self, value: Tensor) -> None:
         super().__init__()

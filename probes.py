@@ -1,4 +1,4 @@
-"""The probes that eval.py and ablate.py can run. The built-in ones are in lab/probes/, and a plugin can add more.
+"""Probes are registered here. The built-in ones are in lab/probes/, and a plugin can add more.
 
 A probe takes `(model, tokenizer, documents)`, and yields pairs of an x and one number for each document.
 A built-in one takes a single ProbeInput, and yields finished rows.

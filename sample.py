@@ -43,7 +43,7 @@ def generate(model: GPT, prompt: list[int], count: int, sampler: "Sampler", exte
     cache = model.new_cache()
     for _ in range(count):
         if len(context) > most_context:  # drop the oldest tokens, and start again from position 0
-            context = context[min(int(extension.option or 1), most_context) :]
+            context = context[min(extension.stride or 1, most_context) :]
             cache = model.new_cache()
         unseen = slice(cache.length, len(context))
         idx = torch.tensor([context[unseen]], device=model.device)
@@ -63,7 +63,7 @@ class Sampler:
 
     def draw(self, logits: Tensor) -> int:
         if not logits.isfinite().all():
-            raise UserError("the model's logits are not finite here, so no token can be drawn.")
+            raise UserError("the model's logits are not finite here, so no token can be drawn. Shorten the context.")
         if self.temperature == 0:
             return int(logits.argmax())
         count = min(self.top_k or len(logits), len(logits))
@@ -87,12 +87,12 @@ class SampleOptions:
     text_encoding: str = option("auto", "the encoding of the prompt file, as in cp1252")
     max_new_tokens: int = option(200, "how many tokens to draw", high=10_000_000)
     temperature: float = option(0.8, "the temperature of the softmax; 0 is greedy")
-    top_k: int = option(200, "draw from this many tokens; 0 means all")
-    top_p: float = option(1.0, "draw from the tokens that hold this mass", high=1)
+    top_k: int = option(200, "draw only from this many of the likeliest tokens; 0 means all")
+    top_p: float = option(1.0, "draw only from the likeliest tokens that together have this probability", high=1)
     seed: int = option(0, "the seed of the draws", high=2**63)
     num_samples: int = option(1, "how many texts to make", low=1)
     extend: str = option("", f"what to do past the training length: {', '.join(METHODS)}, or a sum (default: crop)")
-    device: str = option("auto", "cpu, cuda or mps")
+    device: str = option("auto", "the device: cpu, cuda or mps")
     plugin: tuple[str, ...] = plugin_option()
     stale: Stale = stale_option()
 
@@ -107,7 +107,7 @@ class SampleOptions:
 def sample(
     run: str | Path | None = None, *, model: GPT | None = None, stream: TextIO | None = None, **flags: Any
 ) -> list[str]:
-    """sample(run, prompt="We") is `python sample.py RUN --prompt=We`. Returns the texts, each with the prompt.
+    """Return samples, each with the prompt. The keywords are the script's flags, as in prompt="We".
 
     They are also written to any `stream`, as they come. A `model` takes the place of the run's own.
     """

@@ -1,4 +1,4 @@
-"""Every training setting, and how it is read: the defaults, then the config files in order, then the flags.
+"""These are all the training settings. Config files override the defaults in order, and flags override those.
 
 The model's settings are the fields of GPTConfig, in model.py. There and here, a plain field with a default is a flag,
 and the comment beside it is its help. `option` also gives a number its range.
@@ -57,7 +57,7 @@ class Settings(ModelSettings):  # type: ignore[misc]
     )
 
     data: str = option(
-        "sotu", "sotu, code, shakespeare, fineweb-edu, recall, task:NAME; a file, folder, glob or URL", url=True
+        "sotu", "the text: sotu, code, shakespeare, fineweb-edu, recall, task:NAME, or a path, glob or URL", url=True
     )
     val_data: str = option("", "the validation set, in any form that data takes", url=True, group="the text")
     val_share: float = option(
@@ -65,36 +65,44 @@ class Settings(ModelSettings):  # type: ignore[misc]
     )
     first_data: str = option("", "another text for the first updates, of which none is held out", url=True)
     first_iters: int = option(300, "the number of updates that train on first_data", low=1)
-    tokenizer: Literal["bpe", "gpt2", "char", "byte"] = option("bpe", "bpe is trained on the train split")
+    tokenizer: Literal["bpe", "gpt2", "char", "byte"] = option(
+        "bpe", "the tokenizer; bpe is trained on the training set"
+    )
     vocab_size: int = option(1024, "the number of ids of the bpe tokenizer", low=1, high=1_048_576)
     text_key: str = option("text", "the field of JSONL, CSV and Parquet records that holds the text")
-    answer_key: str = option("", "the field that holds an answer; then the text is its prompt, and is not trained on")
+    answer_key: str = option("", "the field that holds an answer to train on; text_key then names its prompt")
     task_size: int = option(16, "with data=task:NAME, train on examples of sizes up to this", low=1, high=100_000)
     text_encoding: str = option("auto", "the encoding of files that are not Unicode, as in cp1252")
-    separator: str = option("", "split plain text into documents at this, as in <|endoftext|>")
+    separator: str = option("", "split plain text into documents at this string, as in <|endoftext|>")
     join: bool = option(False, "join short documents into long ones, which the length probes need")
     objective: Literal["causal", "mlm"] = option("causal", "next-token prediction, or masked language modelling")
     random_positions: int = option(0, "train on sorted position ids drawn from below this; 0 means consecutive ids")
     scramble: str = option("none", "destroy order in the training text: words, words:window=5, sentences or reverse")
     sampling: Literal["random", "epochs"] = option("random", "draw sequences with replacement, or in shuffled epochs")
 
-    scaffold: float = option(0.0, "help it learn to copy, for this share of the updates", high=0.9, group="training")
+    scaffold: float = option(
+        0.0, "help the model learn to copy, during this share of the updates", high=0.9, group="training"
+    )
     seed: int = option(0, "the seed of the weights, the batches and dropout", high=2**32)
-    batch_size: int = option(16, "sequences in one forward pass, at most", low=1)
+    batch_size: int = option(16, "the most sequences in one forward pass", low=1)
     gradient_accumulation_steps: int = option(1, "a step has batch_size times this many sequences in all", low=1)
-    max_iters: int = option(500, "updates", low=1)
-    optimizer: Literal["muon", "adamw"] = option("muon", "for the blocks' matrices; AdamW takes the rest")
-    learning_rate: float = option(0.02, "the peak, for the blocks' matrices; 0.003 with adamw")
-    embedding_lr_scale: float = option(5.0, "times learning_rate, for embeddings and encoding; 30 with adamw")
-    head_lr_scale: float = option(0.5, "times learning_rate, for the head, gains and biases; 2 with adamw")
+    max_iters: int = option(500, "the number of updates", low=1)
+    optimizer: Literal["muon", "adamw"] = option("muon", "the optimizer of the blocks' matrices; AdamW takes the rest")
+    learning_rate: float = option(0.02, "the peak learning rate of the blocks' matrices; 0.003 with adamw")
+    embedding_lr_scale: float = option(
+        5.0, "embeddings and encodings learn at this multiple of learning_rate; 30 with adamw"
+    )
+    head_lr_scale: float = option(
+        0.5, "the head, gains and biases learn at this multiple of learning_rate; 2 with adamw"
+    )
     momentum: float = option(0.9, "Muon's momentum", high=0.999)
     beta1: float = option(0.8, "AdamW's decay of the gradient's mean", high=0.999)
     beta2: float = option(0.95, "AdamW's decay of the gradient's square", high=0.9999)
-    weight_decay: float = option(0.0, "decoupled, on the blocks' matrices")
-    grad_clip: float = option(1.0, "the gradient's greatest norm; 0 means no clipping")
+    weight_decay: float = option(0.0, "the decoupled weight decay of the blocks' matrices")
+    grad_clip: float = option(1.0, "clip the gradient to this norm; 0 means no clipping")
     warmup_iters: int = option(5, "updates over which the learning rate rises")
-    decay_share: float = option(0.6, "the last share of the updates, over which it falls linearly", high=1)
-    eval_tokens: int = option(131072, "held-out tokens that a validation scores, at most", low=1)
+    decay_share: float = option(0.6, "the learning rate falls linearly over this last share of the updates", high=1)
+    eval_tokens: int = option(131072, "a validation scores at most this many held-out tokens", low=1)
 
     plugin: tuple[str, ...] = plugin_option(group="the run, which may change on a resume")
     out_dir: str = option(
@@ -102,23 +110,29 @@ class Settings(ModelSettings):  # type: ignore[misc]
     )
     overwrite: bool = option(False, "discard the run in out_dir and start again", free=True)
     stale: Literal["refuse", "keep", "redo"] = option(
-        "refuse", "keep uses a run whose code has changed, and marks it; in a study, redo trains it again", free=True
+        "refuse",
+        "what to do with a run whose code has changed: keep marks its results; in a study, redo retrains it",
+        free=True,
     )
     stop_at: int = option(0, "pause after this many updates; 0 means never", free=True)
-    eval_interval: int = option(250, "updates between validations", low=1, free=True)
-    log_interval: int = option(10, "updates between lines of metrics.jsonl", low=1, free=True)
-    checkpoint_interval: int = option(100, "updates between checkpoints", low=1, free=True)
-    keep_interval: int = option(0, "updates between snapshots of the weights, ckpt-N.pt; 0 keeps none", free=True)
+    eval_interval: int = option(250, "validate once in this many updates", low=1, free=True)
+    log_interval: int = option(10, "log to metrics.jsonl once in this many updates", low=1, free=True)
+    checkpoint_interval: int = option(100, "save a checkpoint once in this many updates", low=1, free=True)
+    keep_interval: int = option(0, "keep the weights as ckpt-N.pt once in this many updates; 0 means never", free=True)
     summary: bool = option(True, "end with a few seconds of probes and a sample", free=True)
-    device: str = option("auto", "cpu, cuda, cuda:1 or mps", free=True)
+    device: str = option("auto", "the device: cpu, cuda, cuda:1 or mps", free=True)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "the precision of the forward pass", free=True
     )
-    compile: Literal["auto", "true", "false"] = option("auto", "auto compiles a run long enough to gain", free=True)
+    compile: Literal["auto", "true", "false"] = option(
+        "auto", "use torch.compile; auto does so in a run that is long enough to gain", free=True
+    )
     flex: bool = option(False, "use flex_attention for distance biases (CUDA, compiled)", free=True)
-    wandb: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows wandb's settings", free=True)
-    wandb_project: str = option("", "by default wandb's own setting, or nanopos", free=True)
-    wandb_run_name: str = option("", "by default the run folder's name", free=True)
+    wandb: Literal["auto", "online", "offline", "disabled"] = option(
+        "auto", "the mode of wandb; auto follows wandb's own settings", free=True
+    )
+    wandb_project: str = option("", "the wandb project (default: wandb's own setting, or nanopos)", free=True)
+    wandb_run_name: str = option("", "the run's name in wandb (default: its folder's name)", free=True)
     wandb_group: str = option("", "the wandb group", free=True)
 
     explicit: frozenset[str] = field(default=frozenset(), compare=False, metadata=NO_FLAG)  # the keys that were given

@@ -1,4 +1,4 @@
-"""Small tasks with a right answer. `--data=task:copy` trains on fresh examples of one, and the probe `exact` tests it.
+"""A task is a small problem with a right answer. `--data=task:copy` trains on one, and the probe `exact` tests it.
 
 A task is a function from a numpy Generator and a size to an Example. One that is registered as "NAME/VARIANT" is a
 further test of NAME, on another distribution.

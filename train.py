@@ -21,7 +21,7 @@ from data.loader import batches
 from lab.cli import Parser, deferred_signals, short_errors
 from lab.inference.scoring import has_shortcuts, score
 from lab.plugins import list_encodings
-from lab.probes.recall import copy_gain, copy_probe
+from lab.probes.recall import copy_gain
 from lab.reports.summary import summarize
 from lab.training.experiment import Experiment
 from lab.training.processes import World
@@ -34,7 +34,7 @@ from settings import Settings, read_settings
 
 
 class Loss(nn.Module):
-    """The model and its loss as one module, so that they compile as one graph."""
+    """This module holds the model and its loss, so that they compile as one graph."""
 
     def __init__(self, model: GPT, settings: Settings) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ def validate(model: GPT, experiment: Experiment, world: World, dtype: torch.dtyp
         losses = score(model, own_windows, settings.batch_size * settings.block_size, shortcuts=shortcuts)
     nats = world.sum(sum(window.sum() for window in losses))
     scores = {"val_loss": nats / n_targets, "val_bpb": nats / math.log(2) / n_bytes}
-    if (gain := copy_gain(copy_probe(model, experiment))) is not None:
+    if (gain := copy_gain(model, experiment)) is not None:
         scores["copy_gain"] = gain
     model.train()
     return scores
@@ -198,7 +198,7 @@ def fit(run: Run) -> None:
 
 
 def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) -> Path:
-    """train("rope", max_iters=50) is `python train.py rope --max_iters=50`. Returns the run folder.
+    """Train a model, and return its folder. train("rope", max_iters=50) is `python train.py rope --max_iters=50`.
 
     A study passes `settings`, already checked, in place of configs and flags.
     """

@@ -1,1 +1,1 @@
-"""Text in, batches out: reading, tokenizers, preparing, loading."""
+"""This package reads text and tasks, turns them into tokens, and draws batches from those."""

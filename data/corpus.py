@@ -1,4 +1,4 @@
-"""Prepared tokens, and the cache entry that holds them: train.bin, val.bin and meta.json."""
+"""A corpus is a prepared text. Its cache entry has the files train.bin, val.bin and meta.json."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ Tokens = NDArray[np.unsignedinteger[Any]]
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Tokens that are to be scored."""
+    """These are tokens that are kept out of training, in order to be scored."""
 
     tokens: Tokens
     eot: int
@@ -36,7 +36,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Split:
-    """A file of tokens, which may be larger than the memory."""
+    """A split is a file of tokens, which may be larger than the memory."""
 
     path: Path
     dtype: str

@@ -1,4 +1,4 @@
-"""What nanopos tells the user: refusals, notices and progress."""
+"""Errors, notices and progress bars reach the user through this module."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A user's mistake. The message names the cause and the way out; scripts print it and exit with status 2."""
+    """The user's input is wrong. The message says why, and what to do. A script prints it and exits with status 2."""
 
 
 class NotText(UserError):

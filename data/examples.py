@@ -1,4 +1,4 @@
-"""Examples with an answer, from a registered task or from files, as tokens to train and to test on."""
+"""This module turns examples with an answer into tokens. They come from a registered task or from files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from tasks import Example
 IGNORE = -100  # a target that is not scored
 VALIDATION_EXAMPLES = 512
 VALIDATION_STREAM, TEST_STREAM = [0, 0, 3], [0, 0, 4]  # no seed and step of training give these random numbers
-Window = tuple[NDArray[np.int64], ...]  # inputs and targets of one length, and perhaps position ids
+Window = tuple[NDArray[np.int64], ...]  # a window has inputs and targets of one length, and perhaps position ids
 
 
 def encode(example: Example, tokenizer: Tokenizer) -> Window:
@@ -46,13 +46,13 @@ def encode(example: Example, tokenizer: Tokenizer) -> Window:
 
 @dataclass
 class Examples:
-    """The examples of a run. A task makes them afresh, with sizes from 1 to `size`. Files give two fixed lists."""
+    """These are a run's examples. A task makes them afresh, with sizes from 1 to `size`. Files give two fixed lists."""
 
-    name: str  # of the task, and empty for files
+    name: str  # this is the task's name, and is empty for examples from files
     size: int
     tokenizer: Tokenizer
     train: Sequence[Window] = ()
-    val: Sequence[tuple[int, Window]] = ()  # each with its size
+    val: Sequence[tuple[int, Window]] = ()  # each validation example comes with its size
 
     def make(self, rng: np.random.Generator, size: int, name: str = "") -> Window:
         try:
@@ -97,7 +97,8 @@ class Examples:
         windows = [window for _, window in self.val]
         is_shared = shared_tokens(as_documents(windows, self.tokenizer), trained)
         ends = np.cumsum([1 + len(inputs) for inputs, *_ in windows])
-        answer_lengths = [np.sum(targets != IGNORE) - 1 for _, targets in windows]  # without the eot that ends each
+        # The eot that ends an answer is not counted.
+        answer_lengths = [np.sum(targets != IGNORE) - 1 for _, targets in windows]
         kept = [each for each, end, n in zip(self.val, ends, answer_lengths) if not is_shared[end - n : end].any()]
         if not kept:
             raise UserError(
@@ -130,7 +131,7 @@ def read_examples(data: str, tokenizer: Tokenizer, keys: tuple[str, str], encodi
         try:
             sizes.extend(read_values(path, kind, "length", encoding))
         except UserError:
-            if sizes:  # so only some of the records lack it
+            if sizes:  # some of the records have a length, so all must
                 raise
             sizes = [len(str(prompt)) for prompt in prompts]
         if not len(prompts) == len(answers) == len(sizes) or not all(str(size).isdecimal() for size in sizes):
@@ -139,7 +140,7 @@ def read_examples(data: str, tokenizer: Tokenizer, keys: tuple[str, str], encodi
             words: list[Any] = [str(text) if type(text) is int else text for text in texts]
             examples.append((int(size), encode(Example(*words), tokenizer)))
     if not examples:
-        raise UserError(f"{data} has no records.")
+        raise UserError(f"{data} has no records. Give a file with some examples.")
     return examples
 
 

@@ -1,4 +1,4 @@
-"""Where files go, and how they are written so that nothing is lost: one writer to a folder, and whole or not at all."""
+"""These helpers hash files, lock folders, and write files so that a crash never leaves half of one."""
 
 import hashlib
 import json
@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from data.errors import notice
 
-ROOT = Path(__file__).resolve().parent.parent  # of the source tree
-INSTALLED = __name__.startswith("nanopos.")  # and not run from a clone
+ROOT = Path(__file__).resolve().parent.parent  # this is the top folder of the source
+INSTALLED = __name__.startswith("nanopos.")  # it is False where the scripts run from a clone
 
 
 def cache_dir() -> Path:
@@ -24,7 +24,7 @@ def cache_dir() -> Path:
 
 
 def digest(value: object) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of anything that JSON can hold."""
     text = json.dumps(value, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -35,7 +35,7 @@ def file_digest(path: Path) -> str:
 
 
 def content_digest(files: list[Path]) -> str:
-    """A hash of the files' bytes, remembered for as long as the file system says that nothing has touched them."""
+    """Return a hash of the files' bytes. It is cached until their sizes or timestamps change."""
     stats = {str(path.absolute()): path.stat() for path in files}
     stamps = [(name, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
     memo = cache_dir() / "hashes" / digest(stamps)
@@ -52,7 +52,7 @@ def content_digest(files: list[Path]) -> str:
 
 @contextmanager
 def waiting_for(folder: Path) -> Iterator[None]:
-    """One process at a time writes to `folder`. The system frees the lock of a process that is killed."""
+    """Lock a folder, and wait if another process has locked it. The system frees the lock of a killed process."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -68,7 +68,7 @@ def waiting_for(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` appears whole or not at all. Use under a lock: the draft's name is fixed, so kills leave no pile."""
+    """Yield a temporary file that replaces `path` once it is written. Its name is fixed, so hold the folder's lock."""
     draft = path.with_name(path.name + ".tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Tokens in, batches out. A step's batch depends on the seed and the step alone."""
+"""The loader draws batches from a corpus. A step's batch depends on the seed and the step alone."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from data.corpus import Corpus, HeldOut, Tokens
-from data.examples import IGNORE as IGNORE
-from data.examples import Window
+from data.examples import IGNORE, Window
 from data.recall import recall_windows, symbol_ids
 
 Ids = NDArray[np.int64]
@@ -67,16 +66,17 @@ def windows_per_epoch(n_tokens: int, length: int) -> int:
 class Loader:
     corpus: Corpus
     seed: int
-    sequences: int  # in one step, over all processes
+    sequences: int  # a step has this many, over all processes
     length: int
     mask_id: int | None = None
     random_positions: int = 0  # above 0, draw each row's position ids from this many (Ruoss et al. 2023)
     recall_steps: int = 0  # above 0, make the recall task for a run of this many steps
-    skipped_steps: int = 0  # those of the run that this one continues, whose batches are not drawn again
+    skipped_steps: int = 0  # the run that this one continues has already drawn this many batches
     first_steps: int = 0  # this many steps draw from the corpus's `first` text
-    in_epochs: bool = False  # every window once before any comes again, in place of drawing with replacement
-    scramble: Callable[[Tokens, np.random.Generator], Tokens] | None = None  # reorders each window
-    answer_counts: dict[int, int] = field(default_factory=dict)  # of the steps of examples that have just been drawn
+    in_epochs: bool = False  # draw every window once before any comes again
+    scramble: Callable[[Tokens, np.random.Generator], Tokens] | None = None  # this function reorders each window
+    # This holds the number of targets in each step of examples.
+    answer_counts: dict[int, int] = field(default_factory=dict)
 
     def count_targets(self, step: int) -> int:
         """Return the number of targets in a step that has been drawn, over all processes. Call this once for it."""
@@ -144,7 +144,7 @@ def validation_run_length(limit: int) -> int:
     can have 1,024 targets, and at least 8 where each can have 64.
     """
     wanted = max(limit // 32, min(1024, limit // 8), 64)
-    power_of_two = 1 << (wanted.bit_length() - 1)  # which the usual context lengths divide
+    power_of_two = 1 << (wanted.bit_length() - 1)  # the usual context lengths divide a power of two
     return min(power_of_two, LONGEST_RUN, limit)
 
 

@@ -1,4 +1,4 @@
-"""The rule against leaks: text that a model was trained on is cut from whatever is about to be scored.
+"""This module prevents leaks: text that a model was trained on is cut from whatever is about to be scored.
 
 That is every passage of PASSAGE tokens or more, and every whole document, that the training tokens hold.
 Passages are compared by their 64-bit hashes, in one pass over the training tokens whose result is cached.
@@ -22,7 +22,7 @@ PHRASE = 32  # a shorter document inside a longer one is found by its phrases of
 EDGE = 2  # at each end of a document, this many tokens can differ from those that it has inside a longer text
 SCRAP = 16  # where a cut leaves fewer tokens than this in a row, they are cut too
 BLOCK = 1 << 16  # the training tokens are read this many at a time
-BASE = 0x9E3779B97F4A7C15  # of the polynomial hash
+BASE = 0x9E3779B97F4A7C15  # this is the base of the polynomial hash
 
 
 def without_training_text(text: HeldOut, trained: Iterable[Split]) -> HeldOut:
@@ -139,7 +139,7 @@ def are_among(wanted: Hashes, seen: Iterable[Hashes]) -> Mask:
 
 
 class Hasher:
-    """Polynomial hashes modulo 2^64. That of any stretch of tokens is a difference of two running sums."""
+    """This computes polynomial hashes modulo 2^64. The hash of any stretch is a difference of two running sums."""
 
     def __init__(self, longest: int) -> None:
         self.powers = np.full(longest + 1, BASE, np.uint64).cumprod()

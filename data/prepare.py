@@ -1,4 +1,4 @@
-"""Text in, cached tokens out. train.py does this by itself; to do it beforehand:
+"""Turn text into cached tokens. train.py does this by itself, and this script does it beforehand:
 
 python -m data.prepare --data=my_books/ --tokenizer=bpe --vocab_size=4096
 """

@@ -1,4 +1,4 @@
-"""The synthetic recall task: random symbols in which a span comes back, so that only looking back predicts it."""
+"""In the synthetic recall task, a span of random symbols repeats, so that only copying can predict it."""
 
 import json
 import string
@@ -16,7 +16,7 @@ DOCUMENT_LENGTH = 4096
 
 
 def recall_file() -> Path:
-    """Documents that each repeat one random span. They give the vocabulary and the validation set."""
+    """Return a file whose documents each repeat one random span. It gives the vocabulary and the validation set."""
     path = cache_dir() / "synthetic" / "recall-1.jsonl"
     if path.exists():
         return path
@@ -31,12 +31,12 @@ def recall_file() -> Path:
 
 
 def symbol_ids(tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """One by one, since a BPE would merge neighbours."""
+    """Return the id of each symbol. They are encoded one by one, since a BPE would merge neighbours."""
     return np.array([tokenizer.encode(symbol)[-1] for symbol in SYMBOLS], np.int64)
 
 
 def recall_windows(rng: np.random.Generator, count: int, length: int, progress: float) -> NDArray[np.int64]:
-    """Indices into SYMBOLS, (count, length): a random prefix, then a random span repeated to the end.
+    """Return indices into SYMBOLS (count, length). A row has a random prefix, and then repeats a random span.
 
     Without a prefix, models learn a shortcut; with a long one from the start, they learn nothing. So its greatest
     length grows over the first half of training.

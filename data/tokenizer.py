@@ -1,4 +1,4 @@
-"""Tokenizers. Each has one `eot` id that starts a document, and a `state()` from which it can be rebuilt offline."""
+"""Each tokenizer has one id, `eot`, that starts a document, and a `state()` from which it can be rebuilt offline."""
 
 import base64
 import codecs
@@ -34,7 +34,7 @@ _TO_LAST_LINE_END = re.compile(rf"(?s).*[^\s{MARK}](?=\n)")
 
 
 def pieces(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
-    """The same text in pieces of at most `size` characters, cut between words wherever there are any.
+    """Yield the same text in pieces of at most `size` characters, cut between words wherever there are any.
 
     That bounds memory, and keeps from tiktoken the very long runs that overflow its regex engine.
     Where a run has no such place, the tokens at the cut can differ from those of the uncut text.
@@ -55,7 +55,7 @@ def pieces(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
 
 
 def utf8(text: str) -> bytes:
-    """Half of a surrogate pair, as left by a cut emoji in JSON or a bad byte in argv, becomes U+FFFD."""
+    """Encode text as UTF-8. Half of a surrogate pair, such as a cut emoji in JSON, becomes U+FFFD."""
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -71,25 +71,25 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_piece(self, text: str, first: bool) -> Encoded:
-        """The ids of one of `pieces`; `first` says that it starts its document. Safe to call from many threads."""
+        """Encode one of the `pieces` of a text. It is `first` if it starts its document. This is thread-safe."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Plain strings and integers, from which `from_state` rebuilds this tokenizer."""
+        """Return plain strings and integers, from which `from_state` rebuilds this tokenizer."""
 
     def encode(self, text: str) -> list[int]:
-        """Special tokens are neither added nor parsed: a literal <|endoftext|> is ordinary text."""
+        """Encode text without adding or parsing special tokens. A literal <|endoftext|> is ordinary text."""
         ids: list[int] = []
         for index, piece in enumerate(pieces([text])):
             ids += self.encode_piece(piece, first=index == 0).tolist()
         return ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Text that a model is to continue."""
+        """Encode text that a model is to continue."""
         return self.encode(text)
 
     def encode_document(self, text: str, has_words: bool) -> list[int]:
-        """Text that is scored on its own. With words, a space leads, so that each has the same tokens in any place."""
+        """Encode text to be scored on its own. A leading space gives the first word its usual tokens."""
         return [self.eot, *self.encode(" " + text.strip() if has_words else text.strip())]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -108,7 +108,7 @@ class Tokenizer(ABC):
         yield decoder.decode(b"", final=True)
 
     def token_bytes(self, id: int) -> bytes:
-        """Empty for a special token, and for the ids past the vocabulary that a padded model has."""
+        """Return a token's bytes. A special token has none, nor has an id that only pads a vocabulary."""
         return self.vocab[id] if id < self.vocab_size else b""
 
 
@@ -150,7 +150,7 @@ class CharTokenizer(Tokenizer):
 
 
 class BPETokenizer(Tokenizer):
-    """Byte-level BPE run by tiktoken. `tokens` are in the order of their merges, and eot comes after them."""
+    """This is a byte-level BPE that tiktoken runs. `tokens` are in the order of their merges, and eot follows them."""
 
     def __init__(self, name: str, tokens: list[bytes]) -> None:
         super().__init__(name, [*tokens, b""], eot=len(tokens))
@@ -173,7 +173,7 @@ class BPETokenizer(Tokenizer):
 
 
 class HubTokenizer(Tokenizer):
-    """A pretrained model's tokenizer.json. `files` holds its other files, such as a chat template, for an export."""
+    """This wraps a pretrained model's tokenizer.json. `files` holds its other files, which an export needs."""
 
     def __init__(self, tokenizer_json: str, eot: int, files: dict[str, str] | None = None) -> None:
         try:
@@ -227,7 +227,7 @@ class HubTokenizer(Tokenizer):
 
     def checked(self) -> "HubTokenizer":
         """Warn if the tokenizer garbles text. A run that was trained with such a one must still open."""
-        with suppress(Exception):  # the library's, for a letter that it lacks
+        with suppress(Exception):  # the library raises one for a letter that it lacks
             if self.decode(self.encode(PLAIN_SENTENCE)).replace(" .", ".").strip().lower() == PLAIN_SENTENCE.lower():
                 return self
         notice(f"warning: this model's tokenizer cannot give back {PLAIN_SENTENCE!r}, so the model sees another text")
@@ -338,7 +338,7 @@ def load_gpt2() -> Tokenizer:
 
 
 def _gpt2_file(name: str) -> str:
-    """From Hugging Face, because tiktoken's own download has no timeout. A cached file needs no connection."""
+    """Return a file of GPT-2's vocabulary. It comes from Hugging Face, as tiktoken's own download has no timeout."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(GPT2_REPO, name)

@@ -1,4 +1,4 @@
-"""Words and sentences in a row of tokens, and ways to reorder them that keep the same tokens."""
+"""This module finds the words and sentences in a row of tokens, and reorders them without changing the tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ import regex
 from data.corpus import Tokens
 from data.tokenizer import Tokenizer
 
-Word = list[int]  # the slots of its tokens
+Word = list[int]  # a word is the indices of its tokens
 Sentence = list[Word]
 NO_SPACES = "the text has no spaces between its words, so each character or longer token counts as a word"
 SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”’)\]」』）》»]*\s*$""")
-CHARACTER = regex.compile(r"\X")  # with its combining marks
+CHARACTER = regex.compile(r"\X")  # this matches a character with its combining marks
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 
 
@@ -25,7 +25,7 @@ def has_spaces(tokenizer: Tokenizer, documents: Sequence[Tokens]) -> bool:
 
 
 def character_edges(raw: bytes) -> dict[int, bool]:
-    """The offsets at which one whole character follows another, and whether either is of a script without spaces."""
+    """Map each byte offset between two characters to True if either is of a script that is written without spaces."""
     if raw.isascii():
         return dict.fromkeys(range(len(raw)), False)
     edges = {}
@@ -42,7 +42,7 @@ def character_edges(raw: bytes) -> dict[int, bool]:
 
 
 def split_words(tokenizer: Tokenizer, tokens: Tokens, spaces: bool) -> list[Word]:
-    """A word is led by its whitespace. Without spaces, it is the fewest tokens that make whole characters."""
+    """Split tokens into words, each with the whitespace before it. Without spaces, a word is a character or a token."""
     pieces = [tokenizer.token_bytes(token) for token in tokens.tolist()]
     edges = character_edges(b"".join(pieces))
     words: list[Word] = []
@@ -61,7 +61,7 @@ def split_words(tokenizer: Tokenizer, tokens: Tokens, spaces: bool) -> list[Word
 
 
 def split_sentences(tokenizer: Tokenizer, tokens: Tokens, words: list[Word]) -> list[Sentence]:
-    """A sentence ends at a full stop, a question mark, an exclamation mark or a blank line."""
+    """Group words into sentences, which end at a full stop, a question mark, an exclamation mark or a blank line."""
     sentences: list[Sentence] = []
     ended = True
     for word in words:
@@ -78,7 +78,7 @@ def flat(sentences: Sequence[Sentence]) -> list[Word]:
 
 
 def moved(count: int, rng: np.random.Generator) -> list[int]:
-    """A random order other than the original one, where there is another."""
+    """Return a random permutation that is not the identity, if there is one."""
     while True:
         order = rng.permutation(count).tolist()
         if count < 2 or order != sorted(order):
@@ -108,15 +108,15 @@ REORDERINGS: dict[str, Callable[[list[Sentence], np.random.Generator], list[Word
 
 @dataclass
 class Scrambler:
-    """Training text whose order is destroyed, by the reorderings of the probe `order`."""
+    """A scrambler destroys the word order of training text, with the reorderings of the probe `order`."""
 
     tokenizer: Tokenizer
-    spaces: bool  # whether they separate the text's words
+    spaces: bool  # it is True if spaces separate the text's words
     variant: str
     window: int
 
     def __call__(self, tokens: Tokens, rng: np.random.Generator) -> Tokens:
-        """One training sequence with its words reordered. Its edges may have cut the outer two, so those stay."""
+        """Reorder the words of a training sequence. Its edges may have cut the outer two, so those stay."""
         words = split_words(self.tokenizer, tokens, self.spaces)
         inner = words[1:-1]
         if not inner:

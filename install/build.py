@@ -1,4 +1,4 @@
-"""What pip installs: the tree as the one package `nanopos`, so that `model` and `data` stay free for the user."""
+"""This build hook installs the tree as one package, `nanopos`, so that `model` and `data` stay free for the user."""
 
 import runpy
 import tempfile
@@ -13,8 +13,8 @@ SHIPPED = [
     *("model.py", "posenc.py", "tasks.py", "probes.py", "settings.py", "optim.py", "train.py", "sample.py"),
     *("eval.py", "ablate.py", "bench.py", "export.py"),
     *("config/**/*.py", "data/**/*.py", "lab/**/*.py"),
-    *("tests/conftest.py", "tests/models.py", "tests/test_contract.py"),  # for `nanopos contract`
-    "tests/test_gpu.py",  # for `nanopos bench --check`
+    *("tests/conftest.py", "tests/models.py", "tests/core/test_contract.py"),  # for `nanopos contract`
+    "tests/lab/speed/test_gpu.py",  # for `nanopos bench --check`
 ]
 
 

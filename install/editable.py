@@ -15,14 +15,14 @@ OWN = "(?:data|lab|model|posenc|tasks|probes|settings|optim|train|sample|eval)"
 
 
 def add_prefix(source: str) -> str:
-    """Every line keeps its number."""
+    """Add `nanopos.` to the imports of our own modules. Every line keeps its number."""
     source = re.sub(rf"(?m)^( *)from ({OWN}(?:\.\w+)*) import ", r"\1from nanopos.\2 import ", source)
     return re.sub(rf"(?m)^( *)import ({OWN})$", r"\1from nanopos import \2", source)
 
 
 class PrefixLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never from __pycache__, which holds the same files without the prefix."""
+        """Compile the source each time, since __pycache__ holds the same files without the prefix."""
         return compile(add_prefix(self.get_source(fullname) or ""), self.path, "exec")
 
 

@@ -1,4 +1,4 @@
-"""What the commands call. The files here are shared, and each folder imports only the ones before it:
+"""The commands call this package. Its top-level files are shared, and each folder imports only those before it:
 
 inference, training, probes, study, reports, speed.
 """

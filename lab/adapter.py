@@ -1,4 +1,4 @@
-"""Any language model of transformers, behind the methods of GPT that scoring and sampling call."""
+"""The adapter gives any language model of transformers the methods of GPT that scoring and sampling call."""
 
 import math
 from inspect import signature
@@ -16,7 +16,7 @@ OPEN_END = 3
 
 
 class Adapter(GPT):
-    """`reason` says why the model does not load into model.py. It then has none of our layers and hooks."""
+    """This wraps a model that does not load into model.py, for the given `reason`. It has none of our layers."""
 
     def __init__(self, theirs: Any, tokenizer: Any, length: int, causal: bool, reason: str) -> None:
         nn.Module.__init__(self)
@@ -40,7 +40,8 @@ class Adapter(GPT):
             return self.with_ends(idx, lambda ids: self.theirs(ids).logits)
         if cache is None:
             return self.theirs(idx, use_cache=False).logits
-        name = "cache" if "cache" in signature(self.theirs.forward).parameters else "past_key_values"  # by its version
+        # The name depends on the version of transformers.
+        name = "cache" if "cache" in signature(self.theirs.forward).parameters else "past_key_values"
         output = self.theirs(idx, **{name: cache.get("theirs")}, use_cache=True)
         cache["theirs"] = output[name]
         cache.length += idx.size(1)

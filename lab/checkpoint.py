@@ -1,4 +1,4 @@
-"""Checkpoints: finding, saving and opening them. Opening one never runs code from it."""
+"""This module finds, saves and loads checkpoints. Loading one never runs code from it."""
 
 import pickle
 import zipfile
@@ -26,14 +26,13 @@ from lab.weights import from_weights
 from model import GPT, GPTConfig
 
 FORMAT_VERSION = 1
-ZIP_START = b"PK\x03\x04"
 CHANGED = "the model's code changed after it was trained, or its weights were edited, so it gives other outputs now"
 Checkpoint = dict[str, Any]
 Stale = Literal["refuse", "keep"]
 
 
 def stale_option() -> Any:
-    return option("refuse", "keep uses a model whose code has changed since training, and marks the results")
+    return option("refuse", "what to do with a model whose code has changed since training; keep marks the results")
 
 
 def pack(model: GPT, tokenizer: Tokenizer, **rest: Any) -> Checkpoint:
@@ -50,7 +49,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     with replacing(path) as file:
         try:
             torch.save(checkpoint, file)
-        except RuntimeError as error:  # how torch reports a write that failed
+        except RuntimeError as error:  # this is how torch reports a write that failed
             raise OSError("the disk is full, or refuses a file this large") from error
 
 
@@ -90,29 +89,18 @@ def load(run: str | Path) -> Checkpoint:
     return checkpoint
 
 
-def check_file(path: Path) -> None:
-    """Refuse a checkpoint that is missing, damaged or no zip file."""
-    if str(path) in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl") and not path.is_file():  # as in nanoGPT
-        raise UserError(f"there is no checkpoint at {path}. The pretrained model is hf:openai-community/{path}.")
+def read_file(path: Path) -> Any:
+    """Load a checkpoint's file, and refuse one that is missing, damaged or could run code."""
     if not path.is_file():
         raise UserError(f"there is no checkpoint at {path}. Give a run folder, a ckpt.pt or hf:owner/name.")
     refuse_stub(path)
-    with open(path, "rb") as file:
-        start = file.read(len(ZIP_START))
-    if not ZIP_START.startswith(start):
-        raise UserError(f"{path} is not a nanopos checkpoint.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise zipfile.BadZipFile
-    except zipfile.BadZipFile:
-        raise UserError(f"{path} is truncated or damaged. Copy it again from where it was trained.") from None
-
-
-def read_file(path: Path) -> Any:
-    check_file(path)
-    try:
         return torch.load(path, map_location="cpu", weights_only=True)
+    except zipfile.BadZipFile:
+        raise UserError(f"{path} is truncated or damaged, or is not a nanopos checkpoint. Get a whole copy.") from None
     except (pickle.UnpicklingError, RuntimeError):
         raise UserError(f"{path} is not a nanopos checkpoint: it holds more than tensors and plain values.") from None
 
@@ -128,7 +116,7 @@ def check_encoding(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def stored_config(checkpoint: Checkpoint) -> GPTConfig:
-    """A field that was added since has its default. One that is gone is left out: `outputs` shows if it mattered."""
+    """Return a checkpoint's GPTConfig. A newer field gets its default, and one that is gone is ignored."""
     if "adapter" in checkpoint:
         raise UserError(f"init_from needs a model that model.py can hold, and {checkpoint['adapter'].reason}.")
     known = [item.name for item in fields(GPTConfig)]

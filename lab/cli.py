@@ -1,4 +1,4 @@
-"""How every script reads its command line, names other commands, meets signals, and exits."""
+"""Every script uses this module to read its command line, print tables, handle signals and report errors."""
 
 import argparse
 import atexit
@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from data.errors import UserError, no_tqdm_monitor
 from data.files import INSTALLED
-from lab.options import COUNTERPARTS, declared, is_list, nearest
+from lab.options import declared, is_list, nearest
 from posenc import EncodingError
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -48,7 +48,7 @@ def short_errors() -> Iterator[None]:
             stream.reconfigure(errors="backslashreplace")  # a console that is not UTF-8 must not end a run
     try:
         yield
-    except BrokenPipeError:  # as in `| head`
+    except BrokenPipeError:  # the output went to a program such as head, which has ended
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Interrupted as interruption:
@@ -68,7 +68,7 @@ def fail(error: Exception, status: int) -> NoReturn:
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser with a flag for each option of some dataclasses. It leaves checking the values to the script.
+    """This parser has a flag for each option of some dataclasses. It leaves checking the values to the script.
 
     --help opens with the flags named in `common`, and ends with the `lists`.
     """
@@ -119,9 +119,6 @@ class Parser(argparse.ArgumentParser):
             key, equals, value = word.partition("=")
             if key.startswith("--") and " " not in key:
                 key = "--" + key[2:].replace("-", "_")
-                if key not in self.flags and key[2:] in COUNTERPARTS:  # the function refuses all of those at once
-                    self.flags.append(key)
-                    self.add_argument(key, nargs="?", const="true", help=argparse.SUPPRESS)
                 if key not in self.flags:
                     raise UserError(f"unknown flag {key}.{nearest(key, self.flags)} See --help.")
             if equals and key in self.switches:
@@ -156,7 +153,7 @@ def placeholder(item: Field[Any]) -> str:
 
 
 def help_text(item: Field[Any]) -> str:
-    text = item.metadata["help"].replace("%", "%%")  # argparse's own sign
+    text = item.metadata["help"].replace("%", "%%")  # argparse reads % as a format
     if item.default in ("", ()) or item.metadata.get("switch") or "default" in text:
         return text
     default = str(item.default).lower() if item.type is bool else item.default
@@ -201,13 +198,13 @@ def handling_signals(handler: Callable[[int, FrameType | None], object]) -> Iter
 
 @dataclass
 class Signals:
-    received: int = 0  # the number of the latest
+    received: int = 0  # this is the number of the latest signal
     wait: bool = False  # until this is set there is nothing to save, and a signal raises at once
 
 
 @contextmanager
 def deferred_signals() -> Iterator[Signals]:
-    """Ctrl-C, SIGTERM and a closed terminal only leave a mark, so that no step or save is cut in half."""
+    """Record Ctrl-C, SIGTERM and SIGHUP for the caller to act on, so that no update or save is cut in half."""
     signals = Signals()
 
     def mark(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""The installed `nanopos` command: `nanopos train rope` is `python train.py config/rope.py`."""
+"""This is the installed `nanopos` command. `nanopos train rope` does what `python train.py rope` does."""
 
 import sys
 from importlib import import_module

@@ -1,14 +1,17 @@
-"""A command's positional arguments, each a config file, a preset or an encoding, and the folder named after them."""
+"""This module reads the config files, presets and encodings among a command's arguments, and names its folder."""
 
 import hashlib
 import re
+import runpy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import posenc
-from data.errors import notice
-from lab.options import checked, find_config, no_such_config, read_config
+from data.errors import UserError, notice
+from data.files import ROOT
+from lab.options import checked, nearest
 from lab.plugins import PluginOptions, plugged_in
 
 
@@ -49,3 +52,40 @@ def folder_name(*words: str, **settings: object) -> str:
         return safe
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()
     return f"{safe}-{digest[:6]}"
+
+
+def presets() -> dict[str, Path]:
+    return {preset.stem: preset for preset in sorted((ROOT / "config").rglob("*.py"))}
+
+
+def find_config(name: str | Path) -> Path | None:
+    """Return the user's file of that name, or else the preset: `rope` and `config/rope.py` work from any folder."""
+    path = Path(name)
+    if path.suffix == ".py" and path.is_file():
+        return path
+    preset = presets().get(path.stem)
+    if preset and path in (Path(preset.stem), Path(preset.name), preset.relative_to(ROOT)):
+        return preset
+    return None
+
+
+def no_such_config(name: str | Path, encodings: Iterable[str] = ()) -> UserError:
+    names = dict.fromkeys([*presets(), *encodings])
+    hint = " Flags start with --." if re.match(r"\w+=", str(name)) else nearest(Path(name).stem, names)
+    return UserError(f"there is no config file, preset or encoding {name}.{hint} There are: {', '.join(names)}")
+
+
+def read_config(name: str | Path) -> dict[str, Any]:
+    """Return a config file's assignments. Its imports, functions and names that start with _ are left out."""
+    path = find_config(name)
+    if path is None:
+        raise no_such_config(name)
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:
+        raise UserError(f"cannot read {name}: {type(error).__name__}: {error}") from None
+    return {
+        key: value
+        for key, value in names.items()
+        if not (key.startswith("_") or isinstance(value, ModuleType) or callable(value))
+    }

@@ -1,4 +1,4 @@
-"""Choices that depend on the machine: device, precision, compiling and memory."""
+"""This module makes the choices that depend on the machine: the device, the precision and whether to compile."""
 
 import ctypes
 import os
@@ -21,7 +21,8 @@ from data.errors import UserError, notice
 DEVICES = ("cpu", "cuda", "mps")
 # On an H100 torch would prefer cuDNN's attention, which `make test-cuda` cannot test.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-ROUNDING = 1e-4  # as a share of the largest number. Other kernels move ours by 3e-7, and Pythia-14M's by 2e-5.
+# Logits agree within this share of the largest. Other kernels move ours by 3e-7, and Pythia-14M's by 2e-5.
+ROUNDING = 1e-4
 
 # Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -35,7 +36,7 @@ PEAK_FLOPS = {
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large freed blocks back to the system, so that every step pays again for their page faults."""
+    """Stop glibc from returning large freed blocks to the system, which would cost page faults at every step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
@@ -43,7 +44,7 @@ def keep_freed_memory() -> None:
 
 
 def nvidia_gpus() -> list[str]:
-    """Their names, from the driver, which knows them even where torch does not."""
+    """Return the names of the GPUs that the driver lists, even if torch cannot use them."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace", timeout=10)
     except (OSError, subprocess.TimeoutExpired):
@@ -53,7 +54,7 @@ def nvidia_gpus() -> list[str]:
 
 @cache  # so that it is said once
 def warn_of_unusable_gpu() -> None:
-    """Otherwise a run that was meant for the GPU takes days, and nothing says why."""
+    """Warn if the machine has a GPU that torch cannot use, since the run would silently be far slower."""
     is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if is_hidden_on_purpose or os.environ.get("LOCAL_RANK", "0") != "0":
         return
@@ -87,7 +88,10 @@ def choose_device(name: str = "auto") -> torch.device:
     if kind == "cuda":
         gpu = int(os.environ.get("LOCAL_RANK", 0)) + int(index or 0)
         if gpu >= torch.cuda.device_count():
-            raise UserError(f"device cuda:{gpu} is needed, and there are {torch.cuda.device_count()} GPUs.")
+            raise UserError(
+                f"device cuda:{gpu} is needed, and there are {torch.cuda.device_count()} GPUs. "
+                "Start fewer processes, or use --device=cpu."
+            )
         refuse_missing_kernels(gpu)
         return torch.device("cuda", gpu)
     if kind == "mps" and not torch.backends.mps.is_available():
@@ -98,9 +102,9 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def refuse_missing_kernels(gpu: int) -> None:
-    """Code for sm_80 runs on a card of 8.0 to 8.9, and that for compute_80 on any later one too."""
+    """Refuse a GPU for which torch has no kernels. sm_80 runs on 8.0 to 8.9, and compute_80 on later cards too."""
     major, minor = torch.cuda.get_device_capability(gpu)
-    builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # none in a build for ROCm
+    builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # a build for ROCm lists none
     earlier = [(kind, int(number) // 10) for kind, number in builds if int(number) <= 10 * major + minor]
     if builds and not any(kind == "compute" or built == major for kind, built in earlier):
         raise UserError(
@@ -111,12 +115,12 @@ def refuse_missing_kernels(gpu: int) -> None:
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """torch as a fresh process has it, whatever the caller has chosen. The caller gets its choices back."""
+    """Give torch the settings that it has in a new process, and afterwards restore the caller's."""
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.enter_context(without_tf32())
-        if torch.get_default_device().type != "cpu":  # only then, since this slows every call to torch
+        if torch.get_default_device().type != "cpu":  # a device context slows every call to torch
             stack.enter_context(torch.device("cpu"))
         for kind in DEVICES:
             stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
@@ -164,14 +168,14 @@ def without_tf32() -> Iterator[None]:
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Elsewhere it is emulated, which is slower than float32."""
+    """Return True if the device computes in bfloat16. Others emulate it, which is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def choose_dtype(name: str, device: torch.device, stored: Mapping[str, Any] | None = None) -> torch.dtype:
-    """Under `auto`, a `stored` run keeps its precision. Before that was recorded, only a GPU's was not float32."""
+    """Choose the precision. Under `auto` a stored run keeps its own, which in early versions was float32 on a CPU."""
     if name == "auto" and stored:
         name = stored.get("precision") or stored.get("settings", stored)["dtype"]
         if name == "auto" and device.type != "cuda":
@@ -192,11 +196,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def choose_compile(choice: str, device: torch.device, flops: float, steps: int) -> tuple[bool, str]:
-    """Whether to compile a run of this size, and why not."""
+    """Return whether to compile a run of this size, and the reason if not."""
     if choice == "false":
         return False, "compile=false"
     compiler = os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")
-    pays = {"cuda": steps >= 2000, "cpu": flops >= 2e14}  # it costs about a minute, and gains a CPU little
+    pays = {"cuda": steps >= 2000, "cpu": flops >= 2e14}  # compiling takes about a minute, and gains little on a CPU
     if device.type == "cpu" and not shutil.which(compiler):
         problem = "no C++ compiler"
     elif choice == "auto" and not pays.get(device.type):
@@ -209,7 +213,7 @@ def choose_compile(choice: str, device: torch.device, flops: float, steps: int) 
 
 
 def try_compiler(device: torch.device) -> str:
-    """What is wrong with it, if anything. A broken toolchain shows only at the first call."""
+    """Compile a tiny function, and return the error if that fails. A broken toolchain shows only at the first call."""
     try:
         torch.compile(torch.sin, fullgraph=True)(torch.ones(4, device=device))
     except Exception as error:

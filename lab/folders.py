@@ -1,10 +1,9 @@
-"""The rule for folders: a command writes only into one that is new, empty or its own, and replaces only whole results.
+"""A command writes only into a folder that is new, empty or its own, and replaces a result only with a whole one.
 
 A hidden file marks a folder as a command's own. Its first line names the command, and any others the files it wrote.
 """
 
 import os
-import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,17 +63,13 @@ def owning(folder: Path, command: str) -> Iterator[None]:
     is_new = not folder.exists()
     mark(folder, command)
     lock = FileLock(folder / ".lock")
-    owner = folder / ".owner"
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        who = owner.read_text() if owner.exists() else "another process"
-        raise UserError(f"{folder} is in use by {who}. Wait for it, or choose another out_dir.") from None
+        raise UserError(f"{folder} is in use by another process. Wait for it, or choose another --out_dir.") from None
     try:
-        owner.write_text(f"process {os.getpid()} on {platform.node()}")
         yield
     finally:
-        owner.unlink(missing_ok=True)
         if set(os.listdir(folder)) <= {".lock", MARKER}:  # a refused command leaves nothing behind
             (folder / MARKER).unlink(missing_ok=True)
             if is_new:

@@ -1,7 +1,4 @@
-"""Options as the fields of a dataclass, and config files of plain assignments.
-
-One declaration gives the flag, the keyword, the config key and the check.
-"""
+"""Options are declared as the fields of a dataclass. One field gives the flag, the keyword and the config key."""
 
 import copy
 import difflib
@@ -9,51 +6,23 @@ import inspect
 import math
 import os
 import re
-import runpy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING, Field, field, fields
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from data.errors import UserError
-from data.files import ROOT
 from data.reading.download import Address
 
-BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 # The limits of an option that declares none of its own. They lie far above real use.
 LARGEST = 10**12
 MOST_CHARACTERS = 10_000
-MOST_ITEMS = 1000  # of a list
+MOST_ITEMS = 1000  # a list may have this many
 # In these options the text None is a value. In all others it means that the option was not given.
 VERBATIM = ("prompt", "text", "separator", "question", "posenc")
-
-# For people who come from nanoGPT: its keys and presets that have another name here.
-COUNTERPARTS = {
-    "dataset": "give data, which takes shakespeare, fineweb-edu, a file, or nanoGPT's folder of train.bin and val.bin",
-    "eval_iters": "give eval_tokens, which is eval_iters * batch_size * block_size",
-    "eval_only": "run eval.py on the checkpoint",
-    "always_save_checkpoint": "leave it out: the latest checkpoint is always kept, every checkpoint_interval updates",
-    "wandb_log": "give wandb=online or wandb=disabled",
-    "decay_lr": "give decay_share; 0 keeps the learning rate constant",
-    "lr_decay_iters": "give decay_share, the last share of max_iters, over which the learning rate falls",
-    "min_lr": "leave it out: the learning rate falls linearly to zero, over decay_share",
-    "backend": "leave it out: it is NCCL on GPUs and gloo on CPUs",
-    # Of its sample.py. A script that has one of these as its own never looks here.
-    "start": "give prompt, or prompt_file for FILE:",
-    "out_dir": "give the run folder as the first argument",
-    "init_from": "give the run folder, or hf:openai-community/gpt2, as the first argument",
-    "dtype": "leave it out: this runs in float32",
-    "compile": "leave it out: this is never compiled",
-}
-NANOGPT_PRESETS = {
-    "train_shakespeare_char": "--data=shakespeare --tokenizer=char",
-    "train_gpt2": "learned gpt2_124m",
-    "finetune_shakespeare": "--init_from=hf:openai-community/gpt2 --data=shakespeare",
-    "eval_gpt2": "eval.py hf:openai-community/gpt2",
-}
 
 
 def option(default: Any, help: str, low: float = 0, high: float = 0, group: str = "", **traits: bool) -> Any:
@@ -111,16 +80,8 @@ def is_given(item: Field[Any], value: object) -> bool:
 
 
 def refuse_unknown(keys: Iterable[str], known: Collection[str]) -> None:
-    """Refuse all unknown keys in one message, so that a config file takes one round to mend."""
-    lines = []
-    for key in keys:
-        if key in known:
-            continue
-        if key in COUNTERPARTS:
-            lines.append(f"{key} is nanoGPT's: {COUNTERPARTS[key]}.")
-        else:
-            lines.append(f"unknown setting {key}.{nearest(key, known)} See --help.")
-    if lines:
+    """Refuse all unknown keys in one message, so that the user can correct a config file in one go."""
+    if lines := [f"unknown setting {key}.{nearest(key, known)} See --help." for key in keys if key not in known]:
         raise UserError("\n".join(lines))
 
 
@@ -164,34 +125,32 @@ def as_list(value: object, name: str = "a list", most: int = MOST_ITEMS) -> list
 def convert_one(item: Field[Any], kind: Any, value: object) -> Any:
     """Convert one value, and refuse it if it is outside the option's range."""
     text = str(value)
-    low = item.metadata["low"]
-    high = item.metadata["high"] or (MOST_CHARACTERS if kind is str else LARGEST)
-    if kind is str:
-        if len(text) > high:
-            raise UserError(f"{item.name} has {len(text):,} characters, and the limit is {high:,}.")
-        if isinstance(value, (str, Path)) and item.metadata.get("url"):
-            return Address(value if isinstance(value, str) else text)
-        if isinstance(value, (str, Path)):
-            return os.path.expanduser(text) if item.metadata.get("path") else text
-        wanted = "text"
-    elif kind is bool:
-        if text.lower() in BOOLEANS:
-            return BOOLEANS[text.lower()]
-        wanted = "true or false"
-    elif kind in (int, float):
-        number = read_number(text)
-        if low <= number <= high and (kind is float or number == int(number)):
-            return kind(number)
-        wanted = f"a {'whole ' if kind is int else ''}number from {low:,} to {high:,}"
-    else:  # a Literal
-        choices = {str(choice).lower(): choice for choice in get_args(kind)}
-        if text.lower() in choices:
-            return choices[text.lower()]
-        wanted = "one of " + ", ".join(choices)
-        if hint := nearest(text.lower(), choices):
-            raise UserError(f"{item.name} takes {wanted}, not {value!r}.{hint}")
-    hint = " For a list of values, use ablate.py." if "," in text else ""
-    raise UserError(f"{item.name} takes {wanted}, not {value!r}.{hint}")
+    if kind in (int, float):
+        return read_in_range(item.name, text, kind, item.metadata["low"], item.metadata["high"] or LARGEST)
+    if kind is not str:
+        choices = BOOLEANS if kind is bool else {str(choice).lower(): choice for choice in get_args(kind)}
+        if text.lower() not in choices:
+            raise UserError(f"{item.name} takes one of {', '.join(choices)}, not {value!r}.")
+        return choices[text.lower()]
+
+    if not isinstance(value, (str, Path)):
+        raise UserError(f"{item.name} takes text, not {value!r}.")
+    limit = item.metadata["high"] or MOST_CHARACTERS
+    if len(text) > limit:
+        raise UserError(f"{item.name} has {len(text):,} characters, and the limit is {limit:,}.")
+    if item.metadata.get("url"):
+        return Address(value if isinstance(value, str) else text)
+    return os.path.expanduser(text) if item.metadata.get("path") else text
+
+
+def read_in_range(name: str, text: str, kind: type, low: float, high: float) -> Any:
+    """Read an int or a float, and refuse one outside the range."""
+    number = read_number(text)
+    if not low <= number <= high or (kind is int and number % 1):
+        wanted = "a whole number" if kind is int else "a number"
+        hint = " For a list of values, use ablate.py." if "," in text else ""
+        raise UserError(f"{name} takes {wanted} from {low:,} to {high:,}, not {text!r}.{hint}")
+    return kind(number)
 
 
 def read_number(text: str) -> float:
@@ -202,43 +161,3 @@ def read_number(text: str) -> float:
         except ValueError:
             continue
     return math.nan
-
-
-def presets() -> dict[str, Path]:
-    return {preset.stem: preset for preset in sorted((ROOT / "config").rglob("*.py"))}
-
-
-def find_config(name: str | Path) -> Path | None:
-    """Return the user's file of that name, or else the preset: `rope` and `config/rope.py` work from any folder."""
-    path = Path(name)
-    if path.suffix == ".py" and path.is_file():
-        return path
-    preset = presets().get(path.stem)
-    if preset and path in (Path(preset.stem), Path(preset.name), preset.relative_to(ROOT)):
-        return preset
-    return None
-
-
-def no_such_config(name: str | Path, encodings: Iterable[str] = ()) -> UserError:
-    stem = Path(name).stem
-    if stem in NANOGPT_PRESETS:
-        return UserError(f"{name} is nanoGPT's. Its counterpart here is: {NANOGPT_PRESETS[stem]}")
-    names = dict.fromkeys([*presets(), *encodings])
-    hint = " Flags start with --." if re.match(r"\w+=", str(name)) else nearest(stem, names)
-    return UserError(f"there is no config file, preset or encoding {name}.{hint} There are: {', '.join(names)}")
-
-
-def read_config(name: str | Path) -> dict[str, Any]:
-    """Return a config file's assignments. Its imports, functions and names that start with _ are left out."""
-    path = find_config(name)
-    if path is None:
-        raise no_such_config(name)
-    try:
-        names = runpy.run_path(str(path))
-    except Exception as error:
-        raise UserError(f"cannot read {name}: {type(error).__name__}: {error}") from None
-    return {
-        key: value
-        for key, value in names.items()
-        if not (key.startswith("_") or isinstance(value, ModuleType) or callable(value))
-    }

@@ -1,4 +1,4 @@
-"""A user's own encodings, tasks and probes, from files that the user names. Nothing else imports such a file."""
+"""A plugin is a file with a user's own encodings, tasks or probes. It is imported only if the user names it."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ from lab.cli import Parser, listing, short_errors
 from lab.device import torch_defaults
 from lab.options import checked, option
 
-PREFIX = "nanopos_plugin_"  # of a plugin's module
+PREFIX = "nanopos_plugin_"  # the name of a plugin's module starts with this
 
 
 def plugin_option(group: str = "") -> Any:
@@ -69,13 +69,13 @@ def is_from_a_file(encoding: type[posenc.Encoding]) -> bool:
 def import_plugin(path: Path) -> list[str]:
     """Run a plugin's file, and return the names of the encodings that it has registered."""
     if not path.is_file():
-        raise UserError(f"there is no plugin file {path}.")
-    before, *others = (dict(registry) for registry in registries())
+        raise UserError(f"there is no plugin file {path}. Check the path in --plugin.")
+    before = dict(posenc.ENCODINGS)
     module = ModuleType(f"{PREFIX}{path.stem.replace('.', '_')}")
     while module.__name__ in sys.modules:  # a model from an earlier reading needs that module, to be pickled
         module.__name__ += "_"
     module.__file__ = str(path.absolute())
-    sys.modules[module.__name__] = module  # where type hints and the compiler look for it
+    sys.modules[module.__name__] = module  # type hints and the compiler look for the module there
     try:
         exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     except Exception as error:
@@ -85,10 +85,6 @@ def import_plugin(path: Path) -> list[str]:
         where = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"cannot import the plugin {where}: {type(error).__name__}: {error}") from error
     names = [name for name, encoding in posenc.ENCODINGS.items() if before.get(name) is not encoding]
-    if not names and others == registries()[1:]:
-        notice(
-            f"warning: {path} registers no encoding, task or probe. It needs a line such as `@posenc.register(NAME)`."
-        )
     own = [value for value in vars(module).values() if isinstance(value, type)]
     for old in dict.fromkeys([*before.values(), *own]):
         name = vars(old).get("name")
@@ -125,5 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options = PluginOptions(**checked(PluginOptions, flags))
         with plugged_in(options.plugin) as names:
             if options.plugin and not names:
-                raise UserError("there is no encoding to test.")
-            run_tests("test_contract.py", f"--encodings={','.join(names)}")
+                raise UserError(
+                    "the plugin registers no encoding to test. It needs a line such as @posenc.register(NAME)."
+                )
+            run_tests("core/test_contract.py", f"--encodings={','.join(names)}")

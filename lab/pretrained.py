@@ -1,4 +1,4 @@
-"""Pretrained models, as transformers reads them. GPT-2, Llama and Pythia become our GPT; others get an adapter."""
+"""transformers reads a pretrained model. GPT-2, Llama and Pythia then become our GPT, and others get an adapter."""
 
 import math
 import re
@@ -20,8 +20,8 @@ from lab.options import as_list
 from lab.weights import from_weights
 from model import GPT, GPTConfig
 
-USUAL_LENGTH = 2048  # for a model whose config states none, such as BLOOM or Mamba
-TOLERANCE = 1e-3  # of our logits against theirs, as a share of the largest
+USUAL_LENGTH = 2048  # this serves where a config states no length, as with BLOOM or Mamba
+TOLERANCE = 1e-3  # our logits may differ from theirs by this share of the largest
 
 
 def load_pretrained(name: str) -> tuple[GPT, Tokenizer]:
@@ -36,7 +36,7 @@ def load_pretrained(name: str) -> tuple[GPT, Tokenizer]:
                 theirs, their_tokenizer, causal = read_model(name, offline=True)  # or no network would mean a long wait
             except (OSError, ValueError):
                 theirs, their_tokenizer, causal = read_model(name, offline=False)
-    except Exception as error:  # those of transformers and its libraries share no base class
+    except Exception as error:  # the errors of transformers and its libraries share no base class
         raise UserError(f"cannot load {name}: {' '.join(str(error).split())[:500]}") from None
     tokenizer = our_tokenizer(their_tokenizer, theirs)
     try:

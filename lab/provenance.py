@@ -1,4 +1,4 @@
-"""What made a result. It is recorded with the result, and compared before that is reused, averaged or subtracted.
+"""A result's origin identifies the code and the data that made it. It is checked before the result is reused.
 
 A trained model is known by what it computes, so a refactoring never makes it stale, and an edit that moves its numbers
 by under ROUNDING goes unnoticed. Training and the probes' rows are known by their code, apart from comments.

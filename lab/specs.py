@@ -1,4 +1,4 @@
-"""Reading and rewriting the parts of an encoding's string, such as `rope:base=500+alibi/none`."""
+"""These helpers read and rewrite the parts of an encoding's string, such as `rope:base=500+alibi/none`."""
 
 import math
 import re

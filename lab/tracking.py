@@ -1,4 +1,4 @@
-"""Logging to wandb. Nothing that goes wrong here may stop a run, and nothing here prompts."""
+"""This module logs to wandb. No failure here may stop a run, and nothing here prompts."""
 
 import os
 import sys
@@ -11,11 +11,11 @@ from data.errors import notice
 from data.reading.download import without_secrets
 from settings import Settings
 
-TIMEOUT = 30  # seconds, for starting and for finishing
+TIMEOUT = 30  # wandb gets this many seconds to start, and as many to finish
 
 
 def choose_mode(asked: str) -> tuple[str, str]:
-    """The mode, and why. Under `auto`, wandb's own settings decide, wherever it keeps them."""
+    """Return wandb's mode and the reason for it. Under `auto`, wandb's own settings decide."""
     if asked in ("offline", "disabled"):
         return asked, f"wandb={asked}"
     import wandb
@@ -33,26 +33,26 @@ def choose_mode(asked: str) -> tuple[str, str]:
 
 
 def requested_id() -> str:
-    """A sweep's agent names the run that it expects."""
+    """Return the id that a sweep's agent expects this run to have, or an empty string."""
     return os.environ.get("WANDB_RUN_ID", "")
 
 
 def callers_run() -> Any:
-    """That of the caller's own `wandb.init()`, if any."""
+    """Return the run of the caller's own `wandb.init()`, if there is one."""
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def stop_service() -> None:
-    """This also makes wandb read its settings anew."""
+    """Stop wandb's background process, which also makes wandb read its settings anew."""
     if "wandb" in sys.modules:
         sys.modules["wandb"].teardown()
 
 
 class Tracker:
-    """One wandb run. It does nothing until it is started, or after it has failed."""
+    """A tracker logs to one wandb run. It does nothing until it is started, or after wandb has failed."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.quiet = quiet  # about its mode, but never about a failure
+        self.quiet = quiet  # a quiet tracker does not announce its mode, but still reports a failure
         self.run: Any = None
         self.cleanup = ExitStack()
 
@@ -134,7 +134,7 @@ class Tracker:
                 self.run.log(record)
 
     def log_table(self, key: str, rows: list[list[str]], pictures: Sequence[Path] = ()) -> None:
-        """The first row is the header."""
+        """Log a table, whose first row is its header, together with any pictures."""
         if self.run:
             import wandb
 
@@ -153,7 +153,7 @@ class Tracker:
                 self.run.log_artifact(artifact)
 
     def log_curve(self, x_key: str, y_key: str, points: Mapping[int, float]) -> None:
-        """Against an x of its own, so that a line panel overlays runs."""
+        """Log a curve against an x of its own, so that a line panel can overlay the runs."""
         if self.run:
             with self.guard():
                 self.run.define_metric(y_key, step_metric=x_key)

@@ -1,7 +1,6 @@
-"""Continued training: what a new run takes over from a trained model."""
+"""A run with init_from takes over settings and weights from a trained model. This module decides which."""
 
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,14 +17,15 @@ from lab.weights import store_buffers
 from model import GPT
 from settings import MODEL, PASSES, TEXT, Settings
 
-SHAPE = [key for key in MODEL if key not in ("posenc", "block_size", "dropout", "random_positions")]  # these stay
+# A continued run cannot change these.
+SHAPE = [key for key in MODEL if key not in ("posenc", "block_size", "dropout", "random_positions")]
 OPTIMIZER = ("optimizer", "learning_rate", "embedding_lr_scale", "head_lr_scale")
 # A pretrained model's weights are small, and the learning rates that suit training from scratch would wreck them.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "embedding_lr_scale": 1.0, "head_lr_scale": 1.0}
 
 
 def inherit(settings: Settings, source: Checkpoint) -> Settings:
-    """The settings, with the source's in place of the defaults."""
+    """Return the settings, with the source's in place of those that the user did not give."""
     config = asdict(stored_config(source))
     inherited: dict[str, Any] = {key: config[key] for key in (*SHAPE, "block_size")}
     inherited["objective"] = "causal" if config["causal"] else "mlm"
@@ -57,7 +57,7 @@ def inherit(settings: Settings, source: Checkpoint) -> Settings:
 
 
 def describe_source(source: Checkpoint) -> dict[str, Any]:
-    """What a run keeps of the checkpoint that it starts from, so that it can resume without it."""
+    """Return what a run keeps of the checkpoint that it starts from, so that it can resume without it."""
     earlier = source.get("source") or {}
     return {
         "model_config": source["model_config"],
@@ -72,8 +72,8 @@ def describe_source(source: Checkpoint) -> dict[str, Any]:
     }
 
 
-def forerunners(old_names: list[str], names: list[str]) -> list[int | None]:
-    """For each new part, the number of the old part that it goes on from: the next of its name, or else the last."""
+def predecessors(old_names: list[str], names: list[str]) -> list[int | None]:
+    """Match each part of the new encoding to an old one of its name, in order. Return their indices, or None."""
     found = []
     for i, name in enumerate(names):
         namesakes = [number for number, old_name in enumerate(old_names) if old_name == name]
@@ -83,22 +83,24 @@ def forerunners(old_names: list[str], names: list[str]) -> list[int | None]:
 
 
 def inherit_encoding(old_spec: str, asked: str | None, old_block_size: int) -> str:
-    """A part that stays keeps its options, also those that were fitted to the old block_size."""
+    """Return the new encoding's string. A part that stays keeps its options, even any fitted to the old length."""
     old_parts = posenc.part_specs(old_spec)
     old_names = part_names(old_spec)
     spec = asked or with_parts(old_spec, old_names)
     names = part_names(spec)
     parts = []
-    for part, forerunner in zip(posenc.part_specs(spec), forerunners(old_names, names)):
+    for part, predecessor in zip(posenc.part_specs(spec), predecessors(old_names, names)):
         name, options = posenc.split_spec(part)
-        if forerunner is not None:
-            _, old_options = posenc.split_spec(old_parts[forerunner])
+        if predecessor is not None:
+            _, old_options = posenc.split_spec(old_parts[predecessor])
             if names != old_names:  # a window belongs to the arrangement of the parts
                 old_options.pop("window", None)
             old_layout = old_options.get("layout")
             is_convertible = names == old_names and names in (["rope"], ["lerope"])
             if options.get("layout", old_layout) != old_layout and not is_convertible:
-                raise UserError(f"init_from was trained with {name}:layout={old_layout}, which cannot change here.")
+                raise UserError(
+                    f"init_from was trained with {name}:layout={old_layout}, which cannot change. Leave layout out."
+                )
             options = inherit_options(old_options, options, old_block_size)
         parts.append(posenc.join_spec(name, options))
     return with_parts(spec, parts)
@@ -154,40 +156,23 @@ def convert_rope(model: GPT, layout: str) -> GPT:
 
 
 @torch.no_grad()
-def take_weights(model: GPT, source: Checkpoint) -> str:
-    """Copy the source's weights into a new model, and say which."""
+def take_weights(model: GPT, source: Checkpoint) -> list[str]:
+    """Copy the source's weights into a new model. Return the names of the encoding's tensors that start afresh."""
     old = stored_model(source)
-    before, after = old.posenc, model.posenc
     trunk = {name: weight for name, weight in weights_for_pairing(old, model).items() if not name.startswith("posenc.")}
     model.load_state_dict(trunk, strict=False)
-    notes = [f"kept all {len(trunk)} tensors of the trunk"]
-    if not all(torch.equal(weight, source["model"][name]) for name, weight in trunk.items()):
-        notes.append("reordered q and k for the other pairing")
 
-    if before.name != after.name:
-        notes.append(f"replaced the encoding {before.name} by {after.name}")
-    matches = forerunners([part.name for part in before.simple_parts], [part.name for part in after.simple_parts])
-    for i, part in enumerate(before.simple_parts):
-        if i not in matches:
-            notes += [f"dropped {part.name}.{name}" for name, _ in part.named_parameters()]
-    for part, match in zip(after.simple_parts, matches):
-        notes += take_part(part, {} if match is None else before.simple_parts[match].state_dict())
-    return "; ".join(notes)
-
-
-def take_part(part: posenc.Encoding, old_weights: Mapping[str, Tensor]) -> Iterator[str]:
-    """Copy what fits of a part's parameters and random constants, and yield what happened to each."""
-    for name, new in part.state_dict().items():
-        if name.startswith("layout_"):  # it only names the pairing
-            continue
-        weight = old_weights.get(name)
-        if weight is not None and weight.shape == new.shape:
-            new.copy_(weight)
-            yield f"kept {part.name}.{name}"
-        elif weight is not None and isinstance(part, posenc.Learned):
-            rows = min(len(weight), len(new))
-            new.mul_(weight.std())  # new rows start on the scale of the trained ones
-            new[:rows] = weight[:rows]
-            yield f"kept {rows} rows of {part.name}.{name}, with {len(new) - rows} new"
-        else:
-            yield f"started {part.name}.{name} afresh"
+    old_parts, parts = old.posenc.simple_parts, model.posenc.simple_parts
+    fresh = []
+    for part, match in zip(parts, predecessors([part.name for part in old_parts], [part.name for part in parts])):
+        old_weights = {} if match is None else old_parts[match].state_dict()
+        for name, new in part.state_dict().items():
+            weight = old_weights.get(name)
+            if weight is not None and weight.shape == new.shape:
+                new.copy_(weight)
+            elif weight is not None and isinstance(part, posenc.Learned):
+                new.mul_(weight.std())  # new rows start on the scale of the trained ones
+                new[: len(weight)] = weight[: len(new)]
+            elif not name.startswith("layout_"):  # that one only names the pairing
+                fresh.append(f"{part.name}.{name}")
+    return fresh

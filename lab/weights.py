@@ -1,4 +1,4 @@
-"""Building a model around weights that already exist."""
+"""This module builds a model around weights that already exist."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -40,7 +40,7 @@ def store_buffers(model: nn.Module, names: Collection[str]) -> None:
 
 
 class SkipInit(torch.overrides.TorchFunctionMode):
-    """Weights that are about to be replaced stay unwritten, and so take no memory."""
+    """This mode skips the initialisation of parameters, so that those which will be replaced take no memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_init = getattr(func, "__module__", "") == "torch.nn.init" or func is Tensor.zero_

@@ -1,4 +1,4 @@
-"""Calling a function in a process of its own. multiprocessing would run the user's script again.
+"""A worker calls a function in a new process. multiprocessing cannot be used, as it would run the user's script again.
 
 This file imports none of the model's code, so that each call runs the files as they are when it starts.
 """

@@ -1,4 +1,4 @@
-"""The GPT of model.py as a model of transformers. export.py puts this file beside the weights."""
+"""This wraps the GPT of model.py as a model of transformers. export.py puts this file beside the weights."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +13,7 @@ from model import GPT, GPTConfig
 
 
 class NanoposConfig(PreTrainedConfig):  # type: ignore[misc]
-    """Its field `gpt` holds those of GPTConfig."""
+    """This config has the values of GPTConfig in its field `gpt`."""
 
     model_type = "nanopos"
 
@@ -34,7 +34,7 @@ class NanoposModel(PreTrainedModel):  # type: ignore[misc]
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """GPT has initialised its own weights."""
+        """Do nothing, since GPT has initialised its own weights."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.gpt.embed

@@ -1,4 +1,4 @@
-"""Making a cache entry: choose the files, read them, split the text, make the tokenizer and write the tokens."""
+"""This module makes a cache entry: it reads the files, splits the text, makes the tokenizer and writes the tokens."""
 
 import json
 import os
@@ -42,7 +42,7 @@ FORMAT_NAMES = {"text": "plain text", "table": "CSV or TSV", "json": "JSON", "js
 
 @dataclass
 class Builder:
-    """The options of `prepare`, and the steps that turn them into a cache entry."""
+    """A builder holds the options of `prepare`, and has the steps that turn them into a cache entry."""
 
     data: str = "sotu"
     tokenizer: str | Tokenizer = "bpe"
@@ -144,7 +144,8 @@ class Builder:
         """Open the cache entry, which is made on first use. Its validation tokens are not yet cut."""
         folder = cache_dir() / "tokens" / self.cache_key()  # it holds one entry for each tokenizer
         name = f"bpe-{self.vocab_size}" if self.tokenizer == "bpe" else self.tokenizer
-        tokenizer_file = folder / ("own.json" if self.tokens else f"{name}.json")  # the one that this name gave
+        # It holds the tokenizer that this name gave.
+        tokenizer_file = folder / ("own.json" if self.tokens else f"{name}.json")
         notes = list(self.notes)
 
         def cached() -> Corpus | None:
@@ -319,7 +320,7 @@ def _encode(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Tokens]:
     with ThreadPoolExecutor(cores) as pool:
         for piece in pieces(blocks):
             pending.append(pool.submit(_encode_piece, piece, tokenizer))
-            if len(pending) > 4 * cores:  # keeps every core busy, and little text in memory
+            if len(pending) > 4 * cores:  # this keeps every core busy, with little text in memory
                 yield pending.popleft().result()
     for future in pending:
         yield future.result()

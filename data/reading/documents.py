@@ -1,4 +1,4 @@
-"""The documents in a file: one for plain text, one for each line of JSONL, and one for each row of a table."""
+"""This module reads the documents of a file. Plain text has one, and JSONL or a table has one for each record."""
 
 import csv
 import json
@@ -135,7 +135,8 @@ def read_table(path: Path, key: str, encoding: str) -> Iterator[object]:
     skipped, delimiter, header = find_header(path, head, key)
     names = [name.strip().casefold() for name in header]
     column = header.index(key) if key in header else names.index(key.strip().casefold())
-    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in "id, text"
+    # A header may be written as "id, text".
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
     def rows(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
         lines = islice(read_text(path, encoding, by_line=True), skipped + 1, None)

@@ -1,4 +1,4 @@
-"""Downloading a text, and keeping the secrets in its address out of everything that is stored or shown."""
+"""This module downloads texts, and keeps the secrets in a URL out of everything that is stored or shown."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from data.errors import UserError, notice, progress
 from data.files import cache_dir, digest, file_digest, replacing, waiting_for, write_json
 
-TIMEOUT = 30.0  # seconds of silence in a download
-BACKOFF = 1.0  # seconds; the waits between tries grow from this
+TIMEOUT = 30.0  # a download fails after this many seconds of silence
+BACKOFF = 1.0  # the waits between tries grow from this many seconds
 HUB_URL = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+?)/?")
 HIDDEN = "?hidden-"
 
@@ -23,7 +23,7 @@ def without_secrets(text: str) -> str:
 
 
 class Address(str):
-    """The value of --data. As a string it has no secrets, and only a download reads the address as it was given."""
+    """An address is a value of --data without any password or query. Only a download reads it as it was `given`."""
 
     given: str
 

@@ -1,4 +1,4 @@
-"""What the names of files and folders say about their part in a split.
+"""This module tells from the names of files and folders which are for training, for validation and for testing.
 
 A name marks a split if it is only a split word, as `valid.txt`, `dev/` and `test-00000-of-00001.parquet` are. So do
 names that differ only in that word, as `wiki.train.raw` and `wiki.valid.raw` do. A tree of source code has no split,
@@ -34,7 +34,8 @@ def parse_name(name: str) -> tuple[str, tuple[str, ...]]:
 def parse_path(path: Path) -> list[tuple[str, tuple[str, ...]]]:
     """Parse the name of each folder, and that of the file without its endings."""
     file = Path(path.stem) if path.suffix.lower() in COMPRESSED else path
-    stem = file.name if file.suffix[1:].lower() in ROLES else file.stem  # as in corpus.valid
+    # The ending may be the split's name, as in corpus.valid.
+    stem = file.name if file.suffix[1:].lower() in ROLES else file.stem
     return [parse_name(name) for name in (*path.parts[:-1], stem)]
 
 
@@ -70,7 +71,7 @@ def validation_files(files: list[Path]) -> list[Path]:
 def named_split(files: list[Path], has_text: Callable[[Path], bool]) -> tuple[list[Path], list[Path]]:
     """Return the training and the validation files. Refuse names that leave it unclear which is which."""
     train, val, test, others = group_by_role(files).values()
-    if not (val or test):  # as train.jsonl beside dev_matched.jsonl
+    if not (val or test):  # a name such as dev_matched.jsonl beside train.jsonl is doubtful
         others = [path for path in others if any(role for role, _ in parse_path(Path(path.name)))]
     doubtful = list(filter(has_text, others)) if train else []
     if doubtful or (val and test and not train and not others):

@@ -1,4 +1,4 @@
-"""Tokens that people already have: nanoGPT's train.bin, val.bin and meta.pkl, and llm.c's or NumPy's shards."""
+"""This module reads ready-made tokens: nanoGPT's train.bin, val.bin and meta.pkl, and llm.c's or NumPy's shards."""
 
 import codecs
 import pickle
@@ -52,7 +52,7 @@ class TokenFiles:
         if self.chars:
             return CharTokenizer(self.chars)
         if isinstance(requested, Tokenizer) and requested.name == "gpt2":
-            return requested  # saves the download
+            return requested  # this saves the download
         return load_gpt2()
 
     def refuse_other_vocabulary(self) -> None:

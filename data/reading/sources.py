@@ -1,4 +1,4 @@
-"""From the value of --data to a list of local files, in an order that is the same on every machine."""
+"""This module finds the local files that a value of --data names, in an order that is the same on every machine."""
 
 import glob
 import importlib.util
@@ -29,7 +29,7 @@ def find_files(data: str) -> list[Path]:
     if data == "code":
         return _code_files()
     if "://" in data and data.endswith(".parquet") and not importlib.util.find_spec("pyarrow"):
-        raise UserError(f"{data} is Parquet, which needs another package: pip install pyarrow")  # before the download
+        raise UserError(f"{data} is Parquet, which needs another package: pip install pyarrow")
     if data.lower().startswith(("http://", "https://")):
         return [download(data)]
     if data.startswith("hf://"):

@@ -1,4 +1,4 @@
-"""Which text is for training, and which for validation. No seed is involved.
+"""This module splits a text into a training set and a validation set. No seed is involved.
 
 The files are parsed once, into one temporary UTF-8 file. Splitting, sampling and encoding deal in its byte ranges.
 """
@@ -26,7 +26,7 @@ CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8, no character starts w
 
 
 class Spool:
-    """Documents in a temporary file, each of which starts with MARK_BYTE."""
+    """A spool holds documents in a temporary file. Each of them starts with MARK_BYTE."""
 
     def __init__(self, file: IO[bytes], joined_bytes: int = 0) -> None:
         self.file = file
@@ -80,7 +80,7 @@ class Spool:
 
 @dataclass(frozen=True)
 class Part:
-    """A part of a spool's text, such as one side of the split."""
+    """A part is some byte ranges of a spool, such as its training set."""
 
     spool: Spool
     spans: list[Span]
@@ -124,7 +124,7 @@ class Part:
 
 def _joined(blocks: Iterable[bytes], joined_bytes: int) -> Iterator[bytes]:
     """Put a line end in place of each mark that would end a document before `joined_bytes`."""
-    length = 0  # of the document so far
+    length = 0  # this counts the bytes of the current document
     for block in blocks:
         continuation, *texts = block.split(MARK_BYTE)
         parts = [continuation]

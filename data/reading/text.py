@@ -1,4 +1,4 @@
-"""A file as text: decompressed, decoded, with no BOM and with LF line ends."""
+"""This module reads a file as text: it decompresses and decodes it, drops any BOM, and makes its line ends LF."""
 
 import codecs
 import io

@@ -1,4 +1,4 @@
-"""The probe `decode`: whether the hidden states hold the absolute position."""
+"""The probe `decode` measures whether the hidden states hold the absolute position."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,12 +12,12 @@ from lab.inference.scoring import position_ids
 from lab.probes.inputs import ProbeInput, Spans, longest
 from lab.probes.rows import Row
 
-CLASSES = 128  # positions to tell apart, spread evenly over a longer window
+CLASSES = 128  # at most this many positions are told apart, spread evenly over the window
 
 
 @probes.register("decode", title="Error of a linear probe for position", x_name="layer")
 def decode(probe: ProbeInput) -> Iterator[Row]:
-    """The mean error in tokens at each layer. It is fitted on the first half of the text, and tested on the second."""
+    """Fit a linear probe for position on half of the text, and yield its mean error on the other half, by layer."""
     require_our_model(probe.model, "decode")
     size = min(probe.window, longest(probe.documents))
     spans = probe.spans(16 * probe.samples, size, apart=size + 1)
@@ -27,7 +27,7 @@ def decode(probe: ProbeInput) -> Iterator[Row]:
         return
     tested = Spans(spans.tokens[half:], spans.documents[half:])
     slots = torch.linspace(0, size - 1, min(size, CLASSES)).round().long()
-    chance = float((slots - slots.median()).abs().double().mean())  # of always guessing the middle
+    chance = float((slots - slots.median()).abs().double().mean())  # this is the error of always guessing the middle
     for layer, states in enumerate(hidden_states(probe, spans.inputs(probe.model), slots)):
         guesses = slots[read_out(states[:half].double(), states[half:].double())]
         errors = (guesses - slots).abs().double().numpy()
@@ -37,9 +37,9 @@ def decode(probe: ProbeInput) -> Iterator[Row]:
 
 @torch.no_grad()
 def hidden_states(probe: ProbeInput, inputs: Tensor, slots: Tensor) -> list[Tensor]:
-    """(windows, slots, C) for the embeddings, and after each block."""
+    """Return the states (windows, slots, C) of the embeddings, and those after each block."""
     model = probe.model
-    states = []  # layer after layer, and batch after batch
+    states = []  # it gets every layer of one batch, and then those of the next
 
     def keep_input(block: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         states.append(arguments[0][:, slots].cpu())
@@ -55,7 +55,7 @@ def hidden_states(probe: ProbeInput, inputs: Tensor, slots: Tensor) -> list[Tens
 
 
 def read_out(fit: Tensor, test: Tensor) -> Tensor:
-    """Linear discriminant analysis, which has no settings to tune: (N, P, C) twice -> a class for each test state.
+    """Fit linear discriminant analysis to states (N, positions, C), and return the position of each test state.
 
     The guess is the median of the posterior, since that minimises the absolute error.
     """

@@ -1,4 +1,4 @@
-"""The probes `exact` and `passkey`: the share of questions whose whole greedy answer is right.
+"""The probes `exact` and `passkey` measure the share of questions whose whole greedy answer is right.
 
 A greedy answer is right exactly when each of its tokens is the likeliest after the right ones before it, so one pass
 over the right answer decides it.

@@ -1,4 +1,4 @@
-"""The text that a model is probed on, from which all that it was trained on has been cut."""
+"""This module chooses the text that a model is probed on, and cuts from it all that the model was trained on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,20 +16,14 @@ from data.reading.build import RULES
 from data.tokenizer import Tokenizer
 from lab.checkpoint import Checkpoint
 from lab.configs import folder_name
-from lab.probes.inputs import EvalOptions, halves
+from lab.probes.inputs import halves
+from lab.probes.options import EvalOptions
 from lab.probes.rows import results_folder
 from lab.training.texts import find_text, open_text, training_texts
 from model import GPT
 from settings import Settings
 
-TEXT_OPTIONS = (
-    "data",
-    "text_key",
-    "answer_key",
-    "text_encoding",
-    "separator",
-    "join",
-)  # these replace those of training
+TEXT_OPTIONS = ("data", "text_key", "answer_key", "text_encoding", "separator", "join")  # these override training's
 
 
 @dataclass
@@ -40,8 +34,8 @@ class ProbedText:
     training: Split | None = None  # the rest of the same text, if this is the run's own validation set
     synthetic: bool = False
     examples: Examples | None = None
-    documents: list[Tokens] = field(default_factory=list)  # those that the probes read
-    tuning: list[Tokens] = field(default_factory=list)  # under --half, those that no probe reads
+    documents: list[Tokens] = field(default_factory=list)  # the probes read these
+    tuning: list[Tokens] = field(default_factory=list)  # under --half, these are kept for tuning
 
 
 def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: EvalOptions) -> ProbedText:
@@ -91,12 +85,12 @@ def is_training_text(other: Corpus, own: Corpus, asked: Settings) -> bool:
 
 @dataclass
 class LoadedRun:
-    name: str  # as the user gave it
+    name: str  # this is the run's name as the user gave it
     model: GPT
     tokenizer: Tokenizer
     text: ProbedText
     is_pretrained: bool
-    identity: dict[str, Any]  # what made it, for the results' file
+    identity: dict[str, Any]  # eval.json records these facts about the model
 
     @property
     def folder(self) -> Path:

@@ -1,4 +1,4 @@
-"""The probe `hits`: what far context is worth in real text, with nothing planted.
+"""The probe `hits` measures what a model gains from far context in real text, with nothing planted.
 
 A hit is a token that completes a rare pair of tokens which occurred earlier in the window. Its distance is that to the
 latest occurrence. The value is the nats gained over crop, for the hits between x / 2 and x, under a context of x.
@@ -15,16 +15,17 @@ from numpy.typing import NDArray
 
 import probes
 from data.corpus import Tokens
+from data.examples import Window
 from data.loader import Ids
 from lab.inference.extend import room_note
-from lab.inference.scoring import Floats, Window
+from lab.inference.scoring import Floats
 from lab.probes.inputs import ProbeInput, bigram_ids
 from lab.probes.length import tail_contexts, tail_losses, tail_windows
 from lab.probes.rows import Row
 from posenc import EncodingError
 
-TARGETS = 128  # at the end of each span
-RARE_SHARE = 6e-5  # of all pairs: 300 times in 5 million tokens
+TARGETS = 128  # this many tokens are scored at the end of each span
+RARE_SHARE = 6e-5  # a rare bigram has at most this share of all, which is 300 in 5 million
 RARE_COUNT = 5  # a pair that occurs no more often is rare in a text of any size
 
 
@@ -67,11 +68,15 @@ def hits(probe: ProbeInput) -> Iterator[Row]:
 
 
 def crop_losses(probe: ProbeInput, examples: list[Window], needs_own_window: NDArray[np.bool_]) -> Floats:
-    """(spans, targets). Targets share windows, as in `length`, but no hit may owe its gain to a shortfall of those."""
+    """Return the losses (spans, targets) with the context truncated to the training length.
+
+    Targets share windows, as in `length`, so most see fewer than L tokens. A hit whose earlier occurrence would be lost
+    by that gets a full window of its own.
+    """
     L = probe.block_size
     n_targets = needs_own_window.shape[1]
     losses = np.stack(tail_losses(probe, probe.model, examples, n_targets, L))
-    own_windows = []  # each of exactly the last L tokens
+    own_windows = []  # each of these has exactly the last L tokens
     for span, target in np.argwhere(needs_own_window):
         inputs, targets = examples[span]
         end = len(inputs) - n_targets + target + 1

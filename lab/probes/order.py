@@ -1,4 +1,4 @@
-"""The probe `order`: the rise in a word's loss when all but the nearest x words before it are reordered.
+"""The probe `order` measures the rise in a word's loss when all but the nearest x words before it are reordered.
 
 The target ends a window of the training length. Whole words move, with their tokens in order, and the window's first
 word stays. Under `sentence`, the rest of the target's own sentence moves as a unit too. A masked model has the whole
@@ -14,10 +14,11 @@ import numpy as np
 
 import probes
 from data.corpus import Tokens
-from data.loader import IGNORE, choose_masks
+from data.examples import IGNORE, Window
+from data.loader import choose_masks
 from data.words import NO_SPACES, REORDERINGS, Sentence, Word, has_spaces, split_sentences, split_words
 from lab.adapter import Adapter
-from lab.inference.scoring import Floats, Window, mask_id
+from lab.inference.scoring import Floats, mask_id
 from lab.probes.inputs import ProbeInput, Spans, typical_length
 from lab.probes.rows import Row
 
@@ -75,7 +76,7 @@ def spans_of_words(probe: ProbeInput, spaces: bool) -> tuple[Spans, list[list[Wo
     after = min(RIGHT_CONTEXT, available // 4) if isinstance(probe.model, Adapter) and mask_id(probe.model) else 0
     available -= after
     size = min(probe.block_size - after, max(probe.lengths), available)
-    slack = min(16, available - size)  # room to step back to the end of a word
+    slack = min(16, available - size)  # this leaves room to step back to the end of a word
     rough = probe.spans(8 * probe.samples, size + slack + after, apart=16)
     spans = Spans()
     words_by_span = []

@@ -1,4 +1,4 @@
-"""The probe `pairs`: how often a sentence is likelier than itself with two words, x apart, exchanged.
+"""The probe `pairs` measures how often a sentence is likelier than the same with two words, x apart, exchanged.
 
 The sentences have 6 to 24 words, and their first and last never move. The variant `exchange` is the model's
 share. `bigram` is that of a table of bigram counts on the same sentences, which is the floor that a model must beat.
@@ -17,8 +17,8 @@ from lab.probes.rows import Row
 from lab.probes.text import token_losses
 
 DISTANCES = (1, 2, 4, 8)
-PASSAGE = 256  # tokens
-TIE = 1e-3  # nats; a smaller difference between two sentences is rounding, and counts a half
+PASSAGE = 256  # sentences are looked for in passages of this many tokens
+TIE = 1e-3  # a difference of fewer nats than this is rounding, and counts as half a win
 
 
 @probes.register(

@@ -1,4 +1,4 @@
-"""The probe `recall`: whether far context is used at all.
+"""The probe `recall` measures whether a model can copy a span from a given distance.
 
 A span of 16 tokens (L / 4 at most) ends the window, and is planted x tokens earlier too. Its first quarter is the cue,
 and is not scored. Inside the training length, the window has L tokens.
@@ -12,18 +12,19 @@ from functools import cache, partial
 import numpy as np
 
 import probes
-from data.loader import IGNORE, Ids
+from data.examples import IGNORE
+from data.loader import Ids
 from data.recall import SYMBOLS, symbol_ids
 from lab.inference.extend import Extension, room_note
 from lab.inference.scoring import Floats
-from lab.probes.inputs import SAMPLES, ProbeInput, Spans, supported, usual_lengths
+from lab.probes.inputs import SAMPLES, ProbeInput, Spans, longest_supported, usual_lengths
 from lab.probes.rows import Row
 from lab.training.experiment import Experiment
 from model import GPT
 from posenc import EncodingError
 
 ENOUGH = 0.25  # in nats gained or in accuracy: a model that stays under this has not learnt to copy
-COPY_BUDGET = 0.015  # of the training between two validations
+COPY_BUDGET = 0.015  # the share of the training between two validations that `copy_gain` may cost
 CANNOT = "this model cannot recall even inside its training length, so these rows say nothing about its reach"
 
 
@@ -57,37 +58,30 @@ def recall(probe: ProbeInput) -> Iterator[Row]:
             yield Row("recall", "chance", distance, 1 / len(SYMBOLS), unit=unit, targets=spans.hash)
 
 
-def copy_probe(model: GPT, experiment: Experiment) -> ProbeInput:
-    """For `copy_gain` in training: eval.py's default targets, or fewer where those would cost too much."""
+def copy_gain(model: GPT, experiment: Experiment) -> float | None:
+    """Return the recall at a quarter of the training length, for training's validations, or None if there is none.
+
+    It has the default targets of eval.py, or fewer where those would slow the training.
+    """
     settings, corpus = experiment.settings, experiment.corpus
     L = settings.block_size
     documents = corpus.val.documents()
-    reach = 0 if corpus.examples else max(supported(documents, usual_lengths(L), L), default=0)
-    passes_trained = 3 * settings.step_sequences * min(settings.eval_interval, settings.max_iters)  # as forward ones
-    samples = min(SAMPLES, int(COPY_BUDGET * passes_trained / 2))  # a sample takes two
-    synthetic = settings.data == "recall"
-    return ProbeInput(
-        model,
-        corpus.tokenizer,
-        documents,
-        [L],
-        reach,
-        samples=max(2, samples),
-        synthetic=synthetic,
+    reach = max((x for x in usual_lengths([L]) if x <= longest_supported(documents, L)), default=0)
+    # An update costs three forward passes.
+    passes_trained = 3 * settings.step_sequences * min(settings.eval_interval, settings.max_iters)
+    samples = min(SAMPLES, max(2, int(COPY_BUDGET * passes_trained / 2)))  # a sample takes two passes
+    probe = ProbeInput(
+        model, corpus.tokenizer, documents, [L], reach, samples=samples, synthetic=settings.data == "recall"
     )
-
-
-def copy_gain(probe: ProbeInput) -> float | None:
-    """The value at the shortest distance, a quarter of the training length. None where the probe does not apply."""
     size, distances = size_and_distances(probe)
-    if not distances:
+    if corpus.examples or not distances:
         return None
     texts = np.stack(recall_spans(probe, size).tokens).astype(np.int64)
     return float(np.concatenate(recall_at(probe, texts, size, distances[0], Extension())).mean())
 
 
 def size_and_distances(probe: ProbeInput) -> tuple[int, list[int]]:
-    """The span's size, and the distances that fit: none, where the probe does not apply."""
+    """Return the size of the planted span, and the distances that fit. There are none if the probe does not apply."""
     L = probe.window
     size = min(16, L // 4)
     if size < 2 or not probe.model.config.causal:
@@ -102,13 +96,14 @@ def recall_spans(probe: ProbeInput, size: int) -> Spans:
     symbols = symbol_ids(probe.tokenizer).astype(np.uint32)
     spans = Spans()
     for i in range(2 * probe.samples):
-        backwards = np.random.default_rng(i).choice(symbols, probe.reach + 1)  # so the targets ignore the reach
+        # Drawn backwards, the targets do not depend on the reach.
+        backwards = np.random.default_rng(i).choice(symbols, probe.reach + 1)
         spans.add(backwards[::-1], i)
     return spans
 
 
 def recall_at(probe: ProbeInput, texts: Ids, size: int, distance: int, extension: Extension) -> list[Floats]:
-    """For each of the texts (N, reach + 1), the values of its last `size` tokens but the cue."""
+    """Return the scores of the last `size` tokens of each text (N, reach + 1), without those of the cue."""
     endings = texts[:, -size:]
     repeated = score_planted(probe, texts, endings, distance, extension)
     if probe.synthetic:

@@ -1,4 +1,4 @@
-"""A probe's result, the row: its interval, the few rows that stand for a model, and their files."""
+"""A row is one result of a probe. This module defines it, and writes rows to eval.json, to CSV and to wandb."""
 
 import csv
 import json
@@ -21,12 +21,12 @@ from lab.provenance import changes
 from lab.tracking import Tracker
 from probes import PROBES
 
-Key = tuple[str, str, int]  # probe, variant, x
+Key = tuple[str, str, int]  # a row's key is its probe, its variant and its x
 Interval = tuple[float, float | None, float | None]  # the estimate, then its bounds; one unit gives no bounds
 SHUFFLE: Key = ("order", "shuffle", 1)
 FORMAT_VERSION = 1
-USUAL_PROBES = ("length", "position", "chunked", "order", "pairs", "recall", "hits", "decode", "inspect")  # for text
-CURVES = {  # for a probe and its variant, wandb's keys of x and of y
+USUAL_PROBES = ("length", "position", "chunked", "order", "pairs", "recall", "hits", "decode", "inspect")
+CURVES = {  # a probe's curve has these keys in wandb, for x and for y
     ("length", "plain"): ("length/context", "length/loss"),
     ("order", "shuffle"): ("order/words_intact", "order/cost"),
     ("hits", "plain"): ("hits/distance", "hits/gain"),
@@ -34,7 +34,7 @@ CURVES = {  # for a probe and its variant, wandb's keys of x and of y
 
 
 class Totals(NamedTuple):
-    """For each document or window: the sum of its targets' values, and how many they are."""
+    """Each document or window has the sum of its targets' values here, and the number of those targets."""
 
     sums: list[float]
     counts: list[int]
@@ -48,15 +48,16 @@ class Row:
     value: float | None = None  # None where not applicable, and then `note` says why
     low: float | None = None
     high: float | None = None
-    n: int = 0  # documents or windows resampled
+    n: int = 0  # the interval is over this many documents or windows
     unit: str = "nats/token"
     note: str = ""
-    targets: str = ""  # a hash: rows with the same one scored the same text
+    targets: str = ""  # rows with the same hash here scored the same text
     over: str = ""  # what n counts, and so what the interval is over: documents or windows
 
     # What the value is made of. These are not in its record.
-    totals: Totals | None = field(default=None, compare=False, repr=False)  # for a paired difference
-    by_token: tuple[tuple[str, float], ...] = field(default=(), compare=False, repr=False)  # a text's tokens and losses
+    totals: Totals | None = field(default=None, compare=False, repr=False)  # a paired difference needs these
+    # Only a row of --text has these.
+    by_token: tuple[tuple[str, float], ...] = field(default=(), compare=False, repr=False)
 
     @property
     def key(self) -> Key:
@@ -91,7 +92,7 @@ def titles(probe: str) -> tuple[str, str]:
 
 
 def bootstrap(sums: NDArray[Any], counts: NDArray[Any]) -> Interval:
-    """The mean over all targets, with whole units resampled, since the tokens of one are not independent.
+    """Return the mean over all targets and its 95% interval, by resampling whole documents or windows.
 
     Percentiles are too narrow with a few dozen units, so this is a t interval on the bootstrap's standard error.
     """
@@ -146,7 +147,7 @@ def to_json(records: Sequence[dict[str, Any]], **identity: Any) -> dict[str, Any
 
 
 def read_results(path: Path) -> tuple[list[Row], dict[str, Any]]:
-    """The rows of an eval.json, and the whole of it."""
+    """Return the rows of an eval.json, and all that the file holds. Both are empty if there is no such file."""
     if not path.exists():
         return [], {}
     try:
@@ -182,7 +183,7 @@ def set_aside(path: Path, tag: object, reason: str) -> list[Row]:
 
 
 def merge(earlier: Sequence[Row], new: Sequence[Row]) -> list[Row]:
-    """A `position` curve is replaced whole: its method was fitted to the window, so two would not join."""
+    """Add new rows to earlier ones. A `position` curve is replaced whole, since its points depend on its window."""
     redone = {row.variant for row in new if row.probe == "position"}
     kept = [row for row in earlier if not (row.probe == "position" and row.variant in redone)]
     by_key = {row.key: row for row in (*kept, *new)}

@@ -1,4 +1,4 @@
-"""The loss of whole sentences, and with `--text` that of the user's own."""
+"""This module scores whole sentences, for the probe `pairs` and for the user's own under `--text`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from data.corpus import Tokens
 from data.errors import UserError
-from data.loader import IGNORE
+from data.examples import IGNORE
 from data.overlap import Mask, shared_tokens
 from data.tokenizer import Tokenizer
 from lab.inference.scoring import Floats, mask_id
@@ -14,7 +14,7 @@ from lab.probes.inputs import ProbeInput, longest
 from lab.probes.rows import Row
 from posenc import EncodingError, require
 
-MASKED_LIMIT = 4096  # tokens
+MASKED_LIMIT = 4096  # a masked model takes a pass for each token, so --text may have only this many
 
 
 def as_documents(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:

@@ -1,15 +1,15 @@
-"""The verdict: whether a model breaks past its training length, ignores far context, or uses it."""
+"""The verdict says whether a model breaks past its training length, ignores far context, or uses it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from lab.probes.recall import ENOUGH
-from lab.probes.rows import Interval, Row, bootstrap
+from lab.probes.rows import Interval, Key, Row
+from lab.probes.statistics import average, subtract
 
-BROKEN = 0.1  # nats above the loss at the training length
+BROKEN = 0.1  # a model is broken where its loss is this many nats above that at the training length
 RULE = (
     f"A model breaks at the first context length where its loss is not finite, cannot be computed, or is over {BROKEN} "
     f"nats above that at the training length. Before that, it uses far context up to x tokens while it scores {ENOUGH} "
@@ -71,23 +71,25 @@ def judge(block_size: int, rises: ByX, hits: ByX, recall: ByX) -> Verdict:
     return Verdict(words, uses_to, breaks_at)
 
 
+def verdict_of(seeds: Iterable[Mapping[Key, Row]], block_size: int, variant: str = "plain") -> Verdict:
+    """Judge the mean of the seeds' rows. It breaks where a seed that has a loss at the training length has none."""
+    near = "length", variant, block_size
+    scored = [rows for rows in seeds if near in rows and rows[near].value is not None]
+    found: dict[str, dict[int, Interval]] = defaultdict(dict)
+    for key in {key for rows in scored for key in rows if key[1] == variant}:
+        probe, _, x = key
+        own = [rows.get(key, Row(*key)) for rows in scored]
+        if probe == "length" and x > block_size:
+            rise = subtract(list(zip(own, (rows[near] for rows in scored))))
+            found[probe][x] = rise.interval if rise else NO_VALUE
+        elif probe in ("hits", "recall") and (gain := average(own)):
+            found[probe][x] = gain.interval
+    return judge(block_size, found["length"], found["hits"], found["recall"])
+
+
 def verdict_rows(rows: Sequence[Row], block_size: int) -> Iterator[Row]:
     """Yield a row for each method that has run on `length`, and on `hits` or `recall`. Its value is `uses_to`."""
     for variant in dict.fromkeys(row.variant for row in rows if row.probe in ("hits", "recall") and row.x):
-        own = [row for row in rows if row.variant == variant]
-        losses = {row.x: row.totals for row in own if row.probe == "length"}
-        near = losses.get(block_size)
-        if not near or variant.startswith("crop"):
-            continue
-        rises = {
-            x: bootstrap(np.subtract(far.sums, near.sums), np.array(near.counts)) if far else NO_VALUE
-            for x, far in losses.items()
-            if x > block_size
-        }
-        hits, recall = (
-            {row.x: (row.value, row.low, row.high) for row in own if row.probe == probe and row.value is not None}
-            for probe in ("hits", "recall")
-        )
-        if rises:
-            verdict = judge(block_size, rises, hits, recall)
+        verdict = verdict_of([{row.key: row for row in rows}], block_size, variant)
+        if verdict.words and not variant.startswith("crop"):
             yield Row("verdict", variant, 0, verdict.uses_to, unit="tokens", note=verdict.words)

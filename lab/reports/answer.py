@@ -1,4 +1,4 @@
-"""What a study measures, and the sentences that open its report."""
+"""This module chooses the measures by which a study compares its arms, and writes the report's opening sentences."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Several runs side by side, as the arms of a study with one seed, whose baseline is the first run."""
+"""eval.py compares several runs as the arms of a study with one seed, whose baseline is the first run."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from lab.configs import folder_name
 from lab.folders import drafting
 from lab.probes.held_out import LoadedRun
 from lab.probes.rows import FORMAT_VERSION, Row, to_csv
-from lab.reports.evidence import probe_pictures, results_table, transposed
+from lab.reports.charts import probe_pictures
+from lab.reports.evidence import results_table, transposed
 from lab.reports.figures import drawable
 from lab.reports.tables import note_lines, to_latex, token_table
 from lab.study.results import Arm, Comparison, Measure, comparisons
@@ -44,7 +45,7 @@ def write_comparison(
     for run, name, rows in zip(runs, short_names(runs), rows_by_run):
         config = run.model.config
         task = config.causal, tuple(run.tokenizer.vocab)
-        arm = Arm(name, {"arm": name}, run.model.posenc.name, config.block_size, task, {0: {r.key: r for r in rows}})
+        arm = Arm(name, {"arm": name}, config.block_size, task, {0: {r.key: r for r in rows}})
         arms.append(arm)
         if task != arms[0].task:
             notice(f"{name} and {arms[0].name} have different tokenizers or objectives, so no Δ is given.")

@@ -1,4 +1,4 @@
-"""A page of text, tables and figures, written as Markdown and as HTML that needs no other file."""
+"""A document is a page of text, tables and figures. It is written as Markdown, and as HTML that needs no other file."""
 
 import base64
 import html
@@ -50,7 +50,7 @@ def plain(text: str) -> str:
 
 
 class Document:
-    """Markdown, built block by block. All text is shown as it is, whatever a user put into a name."""
+    """This builds Markdown block by block. All text is shown as it is, whatever a user put into a name."""
 
     def __init__(self, title: str, folder: Path) -> None:
         self.title = title

@@ -1,14 +1,12 @@
-"""The tables and figures that set arms side by side. A table's first row is its header."""
+"""These tables set arms side by side. A table's first row is its header."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from lab.probes.rows import Row
-from lab.reports.figures import FLOORS, SHOWN_VARIANT, Curve, Point, Style, display_name, distinct_styles, probe_figure
+from lab.probes.statistics import Difference
+from lab.reports.figures import display_name
 from lab.reports.tables import Table, number
 from lab.study.results import Arm, Comparison, Measure, differences, mean
-from lab.study.statistics import Difference
 
 
 def value_name(axis: str, value: object) -> str:
@@ -76,7 +74,7 @@ def covers(pair: Comparison, measure: Measure, difference: Difference) -> str:
     text = f"{difference.units} {scored_rows([pair.arm], measure)[0].over}"
     if difference.seeds > 1:
         return f"{difference.seeds} seeds and {text}" if difference.units > 1 else f"{difference.seeds} seeds only"
-    return f"{text} only" if difference.units > 1 else "nothing, so there is none"
+    return f"{text} only" if difference.units > 1 else "nothing, since there is one seed and one window"
 
 
 def results_table(arms: Sequence[Arm], pairs: Sequence[Comparison], measures: Sequence[Measure]) -> Table:
@@ -114,52 +112,3 @@ def differences_table(pairs: Sequence[Comparison], measure: Measure) -> Table:
         words = finding(pair, measure, difference).partition(",")[0]
         rows.append([pair_label(pair), difference_cell(difference, shared_seeds(pair)), words, *details])
     return rows
-
-
-def band(x: float, values: Sequence[float]) -> Point:
-    """Return the mean of the seeds' values, in a band from the lowest to the highest."""
-    return Point(x, mean(values), min(values), max(values))
-
-
-def points_of(arm: Arm, measures: Mapping[int, Measure]) -> list[Point]:
-    """Return a point at each x where every seed that was probed has a value. One seed's band is its own interval."""
-    points = []
-    for x, measure in measures.items():
-        rows, values = scored_rows([arm], measure), arm.values(measure)
-        if values and len(values) == len(arm.all_rows(measure)):
-            points.append(band(x, values) if len(arm.seeds) > 1 else Point(x, values[0], rows[0].low, rows[0].high))
-    return points
-
-
-def figure_groups(arms: Sequence[Arm], measures: Iterable[Measure]) -> list[list[Arm]]:
-    """Group the arms that share a figure: they differ in the first axis alone, and scored the same targets."""
-    groups = defaultdict(list)
-    for arm in arms:
-        if rows := [row for measure in measures for row in scored_rows([arm], measure)]:
-            groups[tuple(arm.place.values())[1:], arm.task, rows[0].targets].append(arm)
-    return list(groups.values())
-
-
-def probe_pictures(arms: Sequence[Arm], probe: str, path: Path, variant: str = "") -> Iterator[Path]:
-    """Draw a probe's curves, above their paired differences from the first arm."""
-    variant = variant or SHOWN_VARIANT.get(probe, "plain")
-    measures = {x: Measure(probe, variant, x) for arm in arms for x in arm.xs(probe, variant)}
-    for place, group in enumerate(figure_groups(arms, measures.values()), 1):
-        first = group[0]
-        axis, *other_axes = first.place
-        curves = []
-        gaps = []
-        for arm, style in zip(group, distinct_styles(arm.encoding for arm in group)):
-            curves.append(Curve(label(arm, [axis]), style, points_of(arm, measures)))
-            found = {x: Comparison(arm, first, axis).difference(measure) for x, measure in measures.items()}
-            if points := [Point(x, *gap.interval) for x, gap in found.items() if gap and arm is not first]:
-                gaps.append(Curve(arm.name, style, points))
-        for floor, name in FLOORS.items():
-            if points := points_of(first, {x: Measure(probe, floor, x) for x in measures}):
-                curves.append(Curve(name, Style(0), points))
-        unit = next(row.unit for measure in measures.values() for row in scored_rows(group, measure))
-        block_size = first.block_size if len({arm.block_size for arm in group}) == 1 else None
-        own_path = path.with_stem(f"{path.stem}-{place}") if place > 1 else path
-        subtitle = ", ".join(filter(None, [label(first, other_axes), variant.removeprefix("plain")]))
-        probe_figure(probe, curves, unit, block_size, own_path, subtitle, gaps)
-        yield own_path

@@ -1,9 +1,8 @@
-"""Pictures of a model's insides: the encoding itself, and where each head attends in a text."""
+"""This module draws a model's encoding, and where each head attends in a text."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from lab.probes.inputs import ProbeInput, longest
 from lab.probes.inspect import (
     attention_by_distance,
     attention_weights,
-    checked_terms,
     position_table,
     score_by_distance,
     shown_layers,
@@ -24,12 +22,11 @@ from lab.probes.inspect import (
 )
 from lab.probes.rows import Row
 from lab.probes.text import as_documents, token_names
-from lab.reports.figures import COLUMN, Curve, Point, Style, draw, figure
+from lab.reports.figures import COLUMN, Curve, Point, draw, figure
 from model import GPT
-from posenc import UNFUSED_HOOKS, EncodingError, require
+from posenc import EncodingError
 
-ATTENTION_HOOKS = ("mix_keys", "rotate", "scale_queries", "distance_bias", "log_decay", *UNFUSED_HOOKS)
-MOST_TOKENS = 256  # of a text that is drawn: the weights of all layers and heads are held at once
+MOST_TOKENS = 256  # a text that is drawn may be this long, since all its attention weights are held at once
 MOST_TEXTS = 4
 MOST_LABELS = 20  # the tokens of a longer text would be too small to read
 
@@ -37,20 +34,21 @@ MOST_LABELS = 20  # the tokens of a longer text would be too small to read
 @probes.register("inspect", title="Pictures of the encoding and of attention")
 @torch.no_grad()
 def inspect(probe: ProbeInput) -> Iterator[Row]:
-    """Draw what applies, and yield a row for what does not."""
+    """Draw the pictures that apply to the model, and yield a row with the reason for each that does not."""
     model, folder = probe.model, probe.folder
     require_our_model(model, "inspect")
-    first = model.posenc.in_layer(0)
-    is_added = model.posenc.uses("embed")
     L = probe.window
 
     table = position_table(model, L)
     if table is None:
-        yield Row("inspect", "table", 0, note=f"{first.name} has no vector for a position")
+        yield Row("inspect", "table", 0, note=f"{model.posenc.in_layer(0).name} has no vector for a position")
     else:
         with figure(folder / "inspect-table.png") as (canvas, [[axes]]):
-            canvas.colorbar(axes.imshow(table.T.numpy(), aspect="auto", interpolation="nearest", **around_zero(table)))
-            title = "Position embeddings" if is_added else "An all-ones query after rotation"
+            limit = table.abs().quantile(0.99).item()  # a few extreme values do not set the scale
+            canvas.colorbar(
+                axes.imshow(table.T.numpy(), "RdBu_r", aspect="auto", interpolation="nearest", vmin=-limit, vmax=limit)
+            )
+            title = "Position embeddings" if model.posenc.uses("embed") else "An all-ones query after rotation"
             axes.set(title=title, xlabel="position", ylabel="channel")
         with figure(folder / "inspect-similarity.png") as (_, [[axes]]):
             axes.plot(similarity_by_offset(table).numpy())
@@ -70,27 +68,14 @@ def inspect(probe: ProbeInput) -> Iterator[Row]:
         attention_picture(attention_by_distance(model, inputs), folder)
     except EncodingError as error:
         yield Row("inspect", "attention", 0, note=str(error))
-    try:
-        require(is_added, f"{model.posenc.name} adds nothing to the tokens")
-        acts_inside = first.uses(*ATTENTION_HOOKS)
-        require(not acts_inside, f"{first.name} also acts inside attention, so the score has more terms")
-        terms_picture(checked_terms(model, inputs[0, :64]), folder)
-    except EncodingError as error:
-        yield Row("inspect", "terms", 0, note=str(error))
 
 
 def head_curves(values: Tensor) -> list[Curve]:
-    """A curve for each row of (H, distances), or one where all heads agree."""
+    """Return a curve for each head of (H, distances), or a single one if all heads agree."""
     points = [[Point(*point) for point in enumerate(row)] for row in values.tolist()]
     if (values == values[0]).all():
-        return [Curve("every head", Style(0), points[0])]
-    return [Curve(f"head {head}", Style(head), own) for head, own in enumerate(points)]
-
-
-def around_zero(values: Tensor) -> dict[str, Any]:
-    """The colours of a heat map of values with a sign. A few extreme ones do not set the scale."""
-    limit = values.abs().nanquantile(0.99).item()
-    return {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
+        return [Curve("every head", points[0])]
+    return [Curve(f"head {head}", own) for head, own in enumerate(points)]
 
 
 def attention_picture(weights: Tensor, folder: Path) -> None:
@@ -105,19 +90,18 @@ def attention_picture(weights: Tensor, folder: Path) -> None:
         canvas.suptitle("Mean attention weight by distance")
 
 
-def head_maps(
-    path: Path, title: str, columns: dict[str, Tensor], tokens: dict[str, list[str]], width: float, **colours: Any
-) -> None:
-    """A row for each head, and a column for each (H, T, T). A column that has `tokens` gets them as its ticks."""
+def head_maps(path: Path, title: str, columns: dict[str, Tensor], tokens: dict[str, list[str]]) -> None:
+    """Draw a row for each head, and a column for each text's weights (H, T, T). Any `tokens` label its axes."""
+    width = COLUMN * max(1, len(columns) / 2)
     n_head = max(map(len, columns.values()))
     height = 1.3 + 0.8 * n_head * width / len(columns)
-    letters = int(15 * width / len(columns))  # that fit across a column
+    letters = int(15 * width / len(columns))  # this many fit across a column
     with figure(path, (n_head, len(columns)), height, width) as (canvas, grid):
         for column, (name, maps) in zip(grid.T, columns.items()):
             column[0].set_title(textwrap.fill(name, letters, max_lines=3, placeholder="…"), fontsize=7)
             labels = tokens.get(name, [])
             for axes, values in zip(column, maps):
-                image = axes.imshow(values.numpy(), aspect="auto", interpolation="none", **colours)
+                image = axes.imshow(values.numpy(), "Blues", aspect="auto", interpolation="none", vmin=0, vmax=1)
                 axes.set_xticks(range(len(labels)), labels, fontsize=6, rotation=90)
                 axes.set_yticks(range(len(labels)), labels, fontsize=6)
         for head, axes in enumerate(grid[:, 0]):
@@ -129,17 +113,9 @@ def head_maps(
         canvas.colorbar(image, ax=grid, location="bottom", pad=0.01)
 
 
-def terms_picture(terms: Tensor, folder: Path) -> None:
-    terms = terms.flatten(0, 1)[:, :4]  # (terms, the first four heads, T, T)
-    terms = terms - terms.nanmean(-1, keepdim=True)  # the softmax ignores a constant in each row
-    names = ["content to content", "content to position", "position to content", "position to position"]
-    title = "Layer 1 logits, centred by row"
-    head_maps(folder / "inspect-terms.png", title, dict(zip(names, terms)), {}, COLUMN, **around_zero(terms))
-
-
 @torch.no_grad()
 def draw_attention(model: GPT, tokenizer: Tokenizer, texts: Sequence[str], folder: Path) -> None:
-    """Where each head attends in each text: a figure for each of some layers."""
+    """Draw where each head attends in each text, with a figure for each of some layers."""
     limit = min(MOST_TOKENS, model.posenc.max_length)
     fitting = [(text, tokens) for text, tokens in zip(texts, as_documents(tokenizer, texts)) if len(tokens) <= limit]
     drawn = dict(fitting[:MOST_TEXTS])
@@ -149,15 +125,14 @@ def draw_attention(model: GPT, tokenizer: Tokenizer, texts: Sequence[str], folde
     labels = {}
     for text, tokens in drawn.items():
         try:
-            require_our_model(model, "that")
+            require_our_model(model, "such a picture")
             weights[text] = attention_weights(model, torch.from_numpy(tokens).to(model.device))
         except EncodingError as error:
             notice(f"attention is not drawn: {error}")
             return
         if len(tokens) <= MOST_LABELS:
             labels[text] = [repr(name[:10]) for name in token_names(tokenizer, tokens)]
-    width = COLUMN * max(1, len(drawn) / 2)
     for layer in shown_layers(len(model.blocks)) if drawn else []:
         path = folder / f"text-attention-layer{layer + 1}.png"
         columns = {text: layers[layer] for text, layers in weights.items()}
-        head_maps(path, f"Attention weights in layer {layer + 1}", columns, labels, width, cmap="Blues", vmin=0, vmax=1)
+        head_maps(path, f"Attention weights in layer {layer + 1}", columns, labels)

@@ -1,36 +1,33 @@
-"""A study's report: the answer first, then the evidence, then what it takes to reproduce it."""
+"""A study's report gives the answer first, then the evidence, and then the way to reproduce it."""
 
 import math
-import re
-import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from data.files import write_json, write_text
-from lab import checkpoint
+from data.files import write_text
 from lab.cli import table
 from lab.folders import drafting
-from lab.probes.inputs import ProbeInput
-from lab.probes.rows import Row, to_csv
-from lab.probes.verdict import RULE
-from lab.reports import evidence
-from lab.reports.answer import COPY_GAIN, LOSS, VALIDATION, choose_measures, far_losses, opening, other_curves
+from lab.probes.verdict import RULE, verdict_of
+from lab.reports.answer import COPY_GAIN, choose_measures, far_losses, opening, other_curves
+from lab.reports.charts import axis_pictures, file_stem, inspect_pictures, probe_pictures, training_pictures
 from lab.reports.document import Document
-from lab.reports.evidence import band, difference_cell, label, listed, mean_cell
-from lab.reports.figures import Curve, Point, curves_figure, distinct_styles, wrapped
-from lab.reports.pictures import inspect
-from lab.reports.tables import Table, number, to_latex_float
-from lab.specs import option_axes, split_option
+from lab.reports.evidence import (
+    covers,
+    difference_cell,
+    differences_table,
+    label,
+    listed,
+    mean_cell,
+    results_table,
+    scored_rows,
+    transposed,
+)
+from lab.reports.records import as_csv, log_report, varied_settings
+from lab.reports.tables import number, to_latex_float
 from lab.study.grid import Study
-from lab.study.plan import Job
-from lab.study.results import Arm, Comparison, Measure, comparisons, differences, flags_of, rows_of, tuning_score
-from lab.study.runner import add_to_wandb, named_settings
-from lab.study.sources import read_study_json
-from lab.tracking import Tracker
-from lab.training.folder import read_metrics
-from settings import EXPERIMENT, Settings
+from lab.study.results import Arm, Comparison, Measure, comparisons, differences, flags_of, tuning_score
+from settings import EXPERIMENT
 
 TERMS = (
     "An arm is one configuration, and a target is a held-out token that is scored. Losses are in nats (natural-log "
@@ -48,21 +45,16 @@ DETAILS = (
     "of a few documents, does not cover other documents."
 )
 CAPTIONS = {
-    "length": "The same targets at every length. A model that ignores its context is flat too.",
-    "recall": "A span is repeated after this distance. Only a score above zero or chance shows that it was copied.",
-    "hits": "Real text, with nothing planted. Above zero, the model gains from what lies that far back.",
+    "length": "Every length scores the same targets. A model that ignores its context has a flat line too.",
+    "recall": "A span is repeated after this distance. A score above zero, or above chance, shows that it was copied.",
+    "hits": "This is real text, with nothing planted. Above zero, the model gains from what lies that far back.",
     "order": "All but the nearest words are shuffled. Zero means that their order does not matter to the model.",
-    "hits_near": "Repeats that a truncated context holds too. Below zero, the long context does harm.",
-    "hits_other": "Tokens that repeat nothing rare. Below zero, the long context does harm.",
-    "pairs": "How often the real sentence is the likelier one. A table of bigram counts gives the floor to beat.",
+    "hits_near": "A truncated context holds these repeats too. Below zero, the long context does harm.",
+    "hits_other": "These tokens repeat no rare bigram. Below zero, the long context does harm.",
+    "pairs": "This is how often the real sentence is the likelier one. A table of bigram counts is the floor to beat.",
     "position": "Each point is the mean over the stretch that ends there, so each has other targets.",
-    "chunked": "The figure that papers report. Longer windows gain just by having fewer tokens with little context.",
-    "decode": "Mean error in tokens, on held-out windows. Layer 0 is the embeddings.",
-}
-METRICS = {
-    "train_loss": "Training loss",
-    "val_loss": "Validation loss",
-    "copy_gain": "Recall inside the training length",
+    "chunked": "Papers report this loss. Longer windows gain just by having fewer tokens with little context.",
+    "decode": "This is the mean error in tokens, on held-out windows. Layer 0 is the embeddings.",
 }
 METHOD = (
     "One seed gives all arms the same batches and the same shared initial weights. An interval joins the variance "
@@ -80,12 +72,13 @@ def write_report(study: Study, arms: list[Arm]) -> str:
     measures, headlines = choose_measures(arms)
     sentences = opening(arms, baseline, pairs, headlines)
     pairs = [pair for pair in pairs if pair.arm.task == pair.reference.task]  # other losses cannot be subtracted
-    results = evidence.results_table(arms, pairs, measures)
+    results = results_table(arms, pairs, measures)
     legend = list(explain(arms, pairs, measures))
     flagged = list(problems(arms))
 
     with drafting(study.folder) as draft:
         write_text(draft / "results.csv", as_csv(arms))
+        write_text(draft / "tables/results.tex", to_latex_float(results, " ".join(legend)))
         page = Document(study.options.question or f"Ablation: {study.folder.resolve().name}", draft)
         page.paragraphs(*sentences)
         if flagged:
@@ -95,44 +88,47 @@ def write_report(study: Study, arms: list[Arm]) -> str:
         page.paragraphs(TERMS)
         page.table(results, "results-tabular")
         page.paragraphs(*legend)
-        write_text(draft / "tables/results.tex", to_latex_float(results, " ".join(legend)))
-
         add_copy_gains(page, arms)
-
-        page.heading("Probes")
-        page.paragraphs(
-            "A line is the mean over seeds, and its band runs from the lowest seed to the highest, or with one seed is "
-            "its 95% interval. The lower panel has the paired differences from the first arm, with their intervals."
-        )
-        for probe, caption in CAPTIONS.items():
-            page.figures(evidence.probe_pictures(arms, probe, draft / "figures" / f"{probe}.png"), caption)
-        curves = other_curves(arms)
-        for (probe, variant, *_), *_ in curves:
-            path = draft / "figures" / f"{file_stem(f'{probe} {variant}'.removesuffix(' plain'))}.png"
-            page.figures(evidence.probe_pictures(arms, probe, path, variant))
-        for measure in headlines[:2]:
-            page.figures(axis_pictures(arms, measure, draft / "figures"))
+        add_probes(page, arms, headlines)
         main_pictures = [study.folder / path.relative_to(draft) for path in page.pictures]
-        for curve in curves:
-            name = file_stem(f"{curve[0].probe} {curve[0].variant}")
-            page.table(
-                evidence.results_table(arms, [], [each for each in curve if evidence.scored_rows(arms, each)]), name
-            )
-        if pairs:
-            page.heading("Paired differences")
-            page.paragraphs(DETAILS)
-            for measure in measures:
-                page.heading(measure.name.capitalize(), 3)
-                page.table(evidence.differences_table(pairs, measure), f"differences-{file_stem(measure.name)}")
+        add_differences(page, pairs, measures)
         add_far_context(page, arms)
         add_training(page, study, arms)
         add_methods(page, study, arms)
         page.write()
-    header = evidence.transposed([name.replace(" (", "\n(").partition("\n")[::2] for name in results[0]])  # units below
     log_report(study, arms, results[: 1 + len(arms)], main_pictures)
-    return "\n\n".join(
-        filter(None, [table([*header, *results[1:]]), DIFFERENCES if pairs else "", "\n".join(flagged), *sentences])
+
+    names_above_units = transposed([name.replace(" (", "\n(").partition("\n")[::2] for name in results[0]])
+    blocks = [table([*names_above_units, *results[1:]]), DIFFERENCES if pairs else "", "\n".join(flagged), *sentences]
+    return "\n\n".join(filter(None, blocks))
+
+
+def add_probes(page: Document, arms: list[Arm], headlines: Sequence[Measure]) -> None:
+    folder = page.folder / "figures"
+    page.heading("Probes")
+    page.paragraphs(
+        "A line is the mean over seeds, and its band runs from the lowest seed to the highest, or with one seed is "
+        "its 95% interval. The lower panel has the paired differences from the first arm, with their intervals."
     )
+    for probe, caption in CAPTIONS.items():
+        page.figures(probe_pictures(arms, probe, folder / f"{probe}.png"), caption)
+    for measure in headlines[:2]:
+        page.figures(axis_pictures(arms, measure, folder))
+    for curve in other_curves(arms):
+        probe, variant, *_ = curve[0]
+        name = file_stem(f"{probe} {variant}")
+        page.figures(probe_pictures(arms, probe, folder / f"{name.removesuffix('-plain')}.png", variant))
+        page.table(results_table(arms, [], [each for each in curve if scored_rows(arms, each)]), name)
+
+
+def add_differences(page: Document, pairs: Sequence[Comparison], measures: Sequence[Measure]) -> None:
+    if not pairs:
+        return
+    page.heading("Paired differences")
+    page.paragraphs(DETAILS)
+    for measure in measures:
+        page.heading(measure.name.capitalize(), 3)
+        page.table(differences_table(pairs, measure), f"differences-{file_stem(measure.name)}")
 
 
 def explain(arms: list[Arm], pairs: Sequence[Comparison], measures: Sequence[Measure]) -> Iterator[str]:
@@ -147,7 +143,7 @@ def explain(arms: list[Arm], pairs: Sequence[Comparison], measures: Sequence[Mea
     by_cover = defaultdict(list)
     for measure in measures:
         if found := differences(pairs, measure):
-            by_cover[listed((evidence.covers(pair, measure, found[pair]) for pair in found), "or")].append(measure.name)
+            by_cover[listed((covers(pair, measure, found[pair]) for pair in found), "or")].append(measure.name)
     if by_cover:
         covered = "; ".join(f"{cover} for {listed(names)}" for cover, names in by_cover.items())
         yield f"{DIFFERENCES} The interval is over {covered}."
@@ -164,30 +160,6 @@ def problems(arms: list[Arm]) -> Iterator[str]:
         rate = arm.jobs[0].experiment.settings.learning_rate
         if len(arm.tuning) > 1 and any(arm.seeds.values()) and rate in (min(arm.tuning), max(arm.tuning)):
             yield f"{arm.name}: its best learning rate, {rate}, is at the edge of the list. Try beyond it."
-
-
-def file_stem(name: str) -> str:
-    return "-".join(re.findall(r"\w+", name, re.ASCII))
-
-
-def axis_pictures(arms: list[Arm], measure: Measure, folder: Path) -> Iterator[Path]:
-    """Draw the measure along each axis of numbers, with a line for each setting of the other axes."""
-    scored = [arm for arm in arms if arm.rows(measure)]
-    rows = evidence.scored_rows(arms, measure)
-    if len({row.targets for row in rows}) != 1 or len({arm.task for arm in scored}) != 1:
-        return
-    for axis, value in arms[0].place.items():
-        if type(value) in (int, float):
-            lines: dict[tuple[str, str], list[Point]] = defaultdict(list)
-            for arm in scored:
-                name = label(arm, [other for other in arm.place if other != axis])
-                lines[name, arm.encoding].append(band(arm.place[axis], arm.values(measure)))
-            styles = distinct_styles(encoding for _, encoding in lines)
-            curves = [Curve(name, style, points) for ((name, _), points), style in zip(lines.items(), styles)]
-            path = folder / f"{file_stem(axis)}-{file_stem(measure.name)}.png"
-            with curves_figure(path, curves, axis, log_x=all(arm.place[axis] > 0 for arm in arms)) as axes:
-                axes.set(title=measure.name.capitalize(), ylabel=rows[0].unit)
-            yield path
 
 
 def add_copy_gains(page: Document, arms: list[Arm]) -> None:
@@ -229,7 +201,7 @@ def add_far_context(page: Document, arms: list[Arm]) -> None:
 
 
 def verdict_sentence(arm: Arm) -> str:
-    words, _, breaks_at = arm.verdict()
+    words, _, breaks_at = verdict_of(arm.seeds.values(), arm.block_size)
     broken = Measure("length", x=breaks_at)
     if missing := [row for row in arm.all_rows(broken).values() if row.value is None]:
         words += f"; it has no loss there in {len(missing)} of {len(arm.seeds)} seeds ({missing[0].note})"
@@ -258,32 +230,6 @@ def add_training(page: Document, study: Study, arms: list[Arm]) -> None:
                 page.figures(inspect_pictures(job, page.folder / "figures" / job.folder.name), label(arm))
 
 
-def training_pictures(arms: list[Arm], folder: Path) -> Iterator[Path]:
-    for place, group in enumerate(evidence.figure_groups(arms, [LOSS, VALIDATION]), 1):
-        axis, *other_axes = group[0].place
-        for metric, title in METRICS.items():
-            curves = []
-            for arm, style in zip(group, distinct_styles(arm.encoding for arm in group)):
-                by_update = defaultdict(list)
-                for line in (line for job in arm.jobs if rows_of(job) for line in read_metrics(job.folder)):
-                    if metric in line:
-                        by_update[line["iter"]].append(line[metric])
-                curves.append(Curve(label(arm, [axis]), style, [band(*each) for each in by_update.items()]))
-            if any(curve.points for curve in curves):
-                path = folder / (f"{metric}-{place}.png" if place > 1 else f"{metric}.png")
-                is_accuracy = (metric, group[0].jobs[0].experiment.settings.data) == ("copy_gain", "recall")
-                with curves_figure(path, curves, "updates", log_x=False) as axes:
-                    axes.set_title(wrapped(f"{title}\n{label(group[0], other_axes)}"))
-                    axes.set_ylabel("accuracy" if is_accuracy else "nats/token")
-                yield path
-
-
-def inspect_pictures(job: Job, folder: Path) -> list[Path]:
-    model, tokenizer = checkpoint.unpack(checkpoint.load(job.folder))
-    list(inspect(ProbeInput(model, tokenizer, job.experiment.corpus.val.documents(), samples=16, folder=folder)))
-    return sorted(folder.glob("inspect-*.png"))
-
-
 def add_methods(page: Document, study: Study, arms: list[Arm]) -> None:
     settings = [replace(arm.jobs[0].experiment.settings, init_from=arm.jobs[0].point.source) for arm in arms]
     varied = [key for key in varied_settings(settings) if key != "seed"]
@@ -305,49 +251,3 @@ def add_methods(page: Document, study: Study, arms: list[Arm]) -> None:
         page.table([["arm", *varied], *rows], "settings")
     page.paragraphs("To reproduce the study, run this in the same folder:")
     page.code(study.command)
-
-
-def varied_settings(all_settings: list[Settings]) -> list[str]:
-    return [key for key in EXPERIMENT if len({getattr(settings, key) for settings in all_settings}) > 1]
-
-
-def as_csv(arms: list[Arm]) -> str:
-    """Give every row, with a column for each setting that varies. A rate that was not chosen is named in `arm`."""
-    runs = [(arm, jobs is arm.jobs, job) for arm in arms for jobs in arm.tuning.values() for job in jobs]
-    all_settings = [job.experiment.settings for _, _, job in runs]
-    varied = varied_settings(all_settings)
-    options = option_axes([settings.posenc for settings in all_settings])
-    records = []
-    for (arm, is_chosen, job), settings in zip(runs, all_settings):
-        name = arm.name if is_chosen else f"{arm.name} learning_rate={settings.learning_rate}"
-        own = {key: getattr(settings, key) for key in varied}
-        own |= {axis: split_option(settings.posenc, axis)[0] for axis in options}
-        own = {key: repr(value) if type(value) is float else value for key, value in own.items()}  # so not rounded
-        flags = [Row("run", "", 0, note=flag) for flag in flags_of(job)]
-        records += [{"arm": name, "seed": settings.seed} | row.record() | own for row in (*flags, *rows_of(job))]
-    return to_csv(records)
-
-
-def log_report(study: Study, arms: list[Arm], results: Table, pictures: list[Path]) -> None:
-    """Write study.json, and log the report to wandb as the run `summary`."""
-    runs = []
-    for arm in arms:
-        for jobs in arm.tuning.values():
-            for job in jobs:
-                labels = {"arm": arm.name, "chosen": jobs is arm.jobs}
-                runs.append(labels | {"seed": job.point.settings.seed, "folder": f"runs/{job.folder.name}"})
-                if study.tunes:
-                    add_to_wandb(named_settings(study, job), labels)
-    stored = read_study_json(study.folder)
-    run_id = stored.get("wandb_id") or secrets.token_hex(6)
-    earlier = [
-        grid for grid in stored["grids"] if any(run not in runs for run in grid)
-    ]  # init_from may name their arms
-    record = {"format_version": 1, "command": study.command, "wandb_id": run_id, "runs": runs, "earlier": earlier}
-    write_json(study.folder / "study.json", record)
-
-    settings = replace(named_settings(study, arms[0].jobs[0]), wandb_run_name="summary")
-    with Tracker() as tracker:
-        tracker.start(settings, study.folder, run_id, {"command": study.command, "arms": study.arms})
-        tracker.log_table("results", results, pictures)
-        tracker.log_artifact(f"report-{run_id}", [study.folder / name for name in ("report.html", "results.csv")])

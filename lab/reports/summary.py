@@ -1,17 +1,16 @@
-"""The few seconds of probes that end a training run."""
+"""A training run ends with a summary, which has a few seconds of probes and a sample."""
 
 import json
 import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from data.errors import UserError
 from data.files import write_text
 from lab.cli import command
 from lab.device import full_precision
 from lab.plugins import plugin_flags
 from lab.probes.exact import exact
-from lab.probes.inputs import SAMPLES, ProbeInput, choose_lengths, supported
+from lab.probes.inputs import SAMPLES, ProbeInput, longest_supported
 from lab.probes.length import length
 from lab.probes.order import order
 from lab.probes.rows import log_to_wandb
@@ -21,8 +20,8 @@ from lab.training.experiment import Experiment
 from model import GPT
 
 Continuation = Callable[[GPT, list[int]], Iterable[int]]  # it draws the tokens that follow a prompt
-TIMES = (1, 2, 4, 16)  # the context lengths, over the training length
-BUDGET = {"cpu": 4e11, "mps": 2e12, "cuda": 5e13}  # FLOPs for the long windows
+TIMES = (1, 2, 4, 16)  # the context lengths, as multiples of the training length
+BUDGET = {"cpu": 4e11, "mps": 2e12, "cuda": 5e13}  # the most FLOPs that the probe `length` may take
 
 
 def window_flops(model: GPT, tokens: int) -> float:
@@ -38,15 +37,14 @@ def affordable_input(model: GPT, experiment: Experiment) -> ProbeInput | None:
     budget = BUDGET[model.device.type]
     documents = experiment.corpus.val.documents()
     affordable = [times * L for times in TIMES if times == 1 or window_flops(model, times * L) < budget / 2]
-    try:
-        lengths, reach = choose_lengths(documents, supported(documents, affordable, L) or [L])
-    except UserError:
+    lengths = [x for x in affordable if x <= longest_supported(documents, L)]
+    if not lengths:
         return None
     samples = int(budget / sum(window_flops(model, tokens) for tokens in lengths))
     if not model.config.causal:  # it takes four windows for a sample
         samples //= 4
     samples = max(2, min(SAMPLES, samples))
-    return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, reach, samples=samples)
+    return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, lengths[-1], samples=samples)
 
 
 @full_precision()  # as in eval.py, where training has left TF32 on

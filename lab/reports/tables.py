@@ -1,4 +1,4 @@
-"""Tables for a terminal, and as LaTeX for a document that uses booktabs."""
+"""This module formats tables for a terminal, and as LaTeX for a document that uses booktabs."""
 
 import math
 import re
@@ -10,8 +10,8 @@ from lab.probes.rows import Row, titles
 
 Table = list[list[str]]
 ROWS_ON_A_PAGE = 14
-COLUMNS = 5  # variants side by side
-TOKENS = 64  # of a text
+COLUMNS = 5  # a terminal shows this many variants side by side
+TOKENS = 64  # a terminal shows this many tokens of a text
 ESCAPES = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -1,4 +1,4 @@
-"""`bench.py --check` runs tests/test_gpu.py on a device, in another process, since that may crash or hang."""
+"""`bench.py --check` runs the GPU tests on a device, in another process, since that may crash or hang."""
 
 import faulthandler
 import json
@@ -21,7 +21,7 @@ TIME_LIMIT = 600  # seconds for one test, which may have to compile
 
 class Line(NamedTuple):
     path: str
-    verdict: str = "FAILED"  # or ok, slow or skipped
+    verdict: str = "FAILED"  # it may also be ok, slow or skipped
     tokens_per_sec: str = ""
     mfu: str = ""
     peak_memory: str = ""
@@ -58,7 +58,7 @@ class Recorder:
 
 def run_until_a_failure(plugins: Sequence[str], file: Path) -> None:
     with plugged_in(plugins):
-        run_tests("test_gpu.py", "--exitfirst", "--tb=short", plugins=[Recorder(file)])
+        run_tests("lab/speed/test_gpu.py", "--exitfirst", "--tb=short", plugins=[Recorder(file)])
 
 
 def try_paths(device: str, plugins: Sequence[str]) -> Iterator[Line]:

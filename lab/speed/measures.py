@@ -1,4 +1,4 @@
-"""Speed and memory beside the peers: a training step, scoring and sampling."""
+"""This module times training, scoring and sampling against other libraries, and compares their memory."""
 
 import sys
 import time
@@ -33,8 +33,8 @@ Rounds = np.ndarray  # one value for each round
 
 class Result(NamedTuple):
     measure: str
-    ratio: str  # with its spread
-    figures: str  # behind it
+    ratio: str  # this is the median, with the lowest and the highest
+    figures: str  # these are the measurements behind the ratio
 
 
 def seconds(work: Work, device: torch.device) -> float:
@@ -46,7 +46,7 @@ def seconds(work: Work, device: torch.device) -> float:
 
 
 def interleave(contenders: Mapping[str, Work], rounds: int, device: torch.device, warm_up: int) -> dict[str, Rounds]:
-    """Each round times everything once, in alternating order, so that a slow spell hits all alike."""
+    """Time each contender once a round, in alternating order, so that a slow spell hits all alike."""
     times = {name: np.zeros(warm_up + rounds) for name in contenders}
     order = list(contenders)
     for turn in range(warm_up + rounds):
@@ -153,7 +153,7 @@ def training_step(forward: Work, optimizers: list[torch.optim.Optimizer], x: Ten
 def steps(
     config: GPTConfig, settings: Settings, more_encodings: list[str], rounds: int, device: torch.device
 ) -> Iterator[Result]:
-    """On a GPU every model is compiled. On a CPU none is, as in a default run."""
+    """Time a training step of each encoding. Every model is compiled on a GPU, and none on a CPU."""
     dtype = shared_dtype(device)
     x, y = torch.randint(config.vocab_size, (2, settings.batch_size, config.block_size), device=device)
 
@@ -259,7 +259,7 @@ def peak_bytes(config: GPTConfig, is_peer: bool, device: torch.device) -> float:
 
 
 def memory(config: GPTConfig, length: int, device: torch.device) -> Iterator[Result]:
-    """Each model runs in a fresh process."""
+    """Compare the peak memory of one forward pass. Each model runs in a new process."""
     config = replace(config, posenc="alibi", block_size=length)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         ours = pool.submit(peak_bytes, config, False, device).result()

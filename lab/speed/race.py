@@ -1,4 +1,4 @@
-"""The race to nanoGPT's validation loss: its CPU recipe on transformers' GPT-2, against presets of train.py."""
+"""The race times presets of train.py to nanoGPT's validation loss, against its CPU recipe on transformers' GPT-2."""
 
 import json
 import math
@@ -25,15 +25,15 @@ from lab.workers import Worker
 from model import GPTConfig
 from train import train
 
-GOAL = 1.89  # nats a character
+GOAL = 1.89  # the goal is in nats per character
 SEEDS = (1, 2, 3)  # the presets were tuned on seed 100
 PRESETS = ("race", "race_learned", "race_open", "race_quick")
-BATCH_SIZE = 12  # of nanoGPT's recipe
+BATCH_SIZE = 12  # this and the next are those of nanoGPT's recipe
 BLOCK_SIZE = 64
 
 
 def race(data: str, steps: int, rounds: int, device: torch.device) -> Iterator[Result]:
-    prepare(data, "char")  # once, so that no contender pays for it
+    prepare(data, "char")  # the text is prepared first, so that no contender pays for it
     contenders: dict[str, Work] = {"baseline": partial(nanogpt_recipe, data, steps, device)}
     for preset in PRESETS:
         contenders[preset] = partial(train, preset, data=data, device=str(device), wandb="disabled", summary=False)

@@ -1,4 +1,4 @@
-"""A study as the user states it: settings, some with lists of values, crossed into arms and runs."""
+"""This module reads a study's settings, and crosses those that have lists of values into arms and runs."""
 
 import hashlib
 import itertools
@@ -30,7 +30,7 @@ from lab.options import (
     refuse_unknown,
     split_list,
 )
-from lab.probes.inputs import ProbeOptions
+from lab.probes.options import ProbeOptions
 from lab.study.sources import Source, find_source
 from lab.training.earlier import following
 from lab.training.folder import stored_record
@@ -38,10 +38,10 @@ from settings import EXPERIMENT, FIELDS, SOURCES, Settings
 
 CORE = ["rope", "alibi", "t5", "sinusoidal", "learned", "none"]
 REPEATS = ("seed", "learning_rate")  # axes within an arm: one is averaged over, the other is tuned
-LABELS = ("summary", "wandb", "wandb_project", "wandb_run_name", "wandb_group")  # which change no number
+LABELS = ("summary", "wandb", "wandb_project", "wandb_run_name", "wandb_group")  # these settings change no result
 MAX_RUNS = 5000
-SIZE = {"n_layer", "n_embd", "block_size"}  # what the default study sets of a model
-Grid = dict[str, list[Any]]  # the values of each setting
+SIZE = {"n_layer", "n_embd", "block_size"}  # the default study sets these, which init_from must then override
+Grid = dict[str, list[Any]]  # a grid lists the values of each setting
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ class StudyOptions(ProbeOptions):
     )
     half: bool = option(False, "score on half of the held-out text, as a list of learning rates does", switch=True)
     question: str = option("", "the report's title")
-    jobs: int = option(0, "runs side by side (default: one for each GPU, or else each core)", low=1, high=1024)
-    shard: str = option("", "i/n does every n-th run from the i-th, counting from 0, and makes no report")
+    jobs: int = option(
+        0, "the number of runs at a time (default: one for each GPU, or else each core)", low=1, high=1024
+    )
+    shard: str = option("", "as in 0/4: do only every fourth run, starting with number 0, and make no report")
     dry_run: bool = option(False, "check the grid and print the plan", switch=True)
 
     @property
@@ -66,7 +68,7 @@ class StudyOptions(ProbeOptions):
 
 @dataclass
 class Point:
-    """One point of the grid, which is one run: an arm, with one seed and one learning rate."""
+    """A point of the grid is one run: an arm, with one seed and one learning rate."""
 
     arm: str
     place: dict[str, Any]  # the arm's value on each axis along which arms are compared
@@ -117,7 +119,8 @@ def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> St
     options = StudyOptions(**checked(StudyOptions, {key: given[key] for key in given if key in own_keys}))
     arms = read_arms(given.get("arms"))
     from_files = read_grid(stated)
-    from_flags = read_grid({key: flags[key] for key in FIELDS if key in flags})  # so their order never renames an arm
+    # The order of the flags must not rename an arm.
+    from_flags = read_grid({key: flags[key] for key in FIELDS if key in flags})
     check_arms(arms, from_flags)
 
     shared: Grid = {"posenc": CORE if "" in arms else CORE[:1], "seed": [0, 1, 2]}
@@ -137,13 +140,14 @@ def read_study(configs: Sequence[str | Path], flags: Mapping[str, object]) -> St
     check_grids(list(grids.values()))
     stored = records[0] if records else None
     points = cross(grids, folder, stored, source)
-    has_begun = any(point.settings.inherits and point.folder.exists() for point in points)  # then it keeps its size
+    # A study that has begun keeps its size.
+    has_begun = any(point.settings.inherits and point.folder.exists() for point in points)
     if not configs and not has_begun:
         points = cross(grids, folder, stored, source, inherited=SIZE.difference(from_flags, *arms.values()))
     study = Study(folder, points, options, as_command(configs, flags), stored)
     for name in filter(None, (options.baseline, *options.extend_arms)):
         if not any(name in point.names for point in points):
-            raise UserError(f"{name} is no arm.{nearest(name, study.arms)} The arms are: {', '.join(study.arms)}")
+            raise UserError(f"there is no arm {name}.{nearest(name, study.arms)} The arms are: {', '.join(study.arms)}")
     return study
 
 
@@ -158,7 +162,7 @@ def read_arms(arms: object) -> dict[str, Grid]:
 
 
 def check_arms(arms: dict[str, Grid], flags: Grid) -> None:
-    """Arms that are meant to differ must not end up sharing their runs."""
+    """Refuse arms that are meant to differ, but would end up sharing their runs."""
     for key in FIELDS:
         if key == "out_dir" and any(key in own for own in arms.values()):
             raise UserError("an arm takes no out_dir: its runs are in the study's folder.")
@@ -197,9 +201,9 @@ def read_axis(key: str, value: object) -> list[Any]:
         for one in as_list(value, key, MAX_RUNS)
     ]
     if not values:
-        raise UserError(f"{key} takes a value.")
+        raise UserError(f"{key} has an empty list. Give it at least one value.")
     if len(values) > 1 and key not in EXPERIMENT:
-        raise UserError(f"{key} takes one value: it does not define an experiment.")
+        raise UserError(f"{key} takes one value, since it does not define an experiment and so cannot be an axis.")
     return list(dict.fromkeys(values))
 
 
@@ -244,7 +248,8 @@ def cross(
             key = digest[:8] if digests.setdefault(digest[:8], digest) == digest else digest[8:16]
             varied = {axis: chosen[axis] for axis in (*axes, "seed") if axis != "posenc"}
             new_folder = study_folder / "runs" / f"{folder_name(settings.posenc, **varied)}-{key}"
-            settings = replace(settings, out_dir=str(folders.setdefault(key, new_folder)))  # twin arms share their runs
+            # Arms with equal settings share their runs.
+            settings = replace(settings, out_dir=str(folders.setdefault(key, new_folder)))
 
             own_name = arm_name(name, [axis for axis in compared if axis not in shared], chosen)
             place = {"arm": own_name} if name else {"posenc": settings.posenc}
@@ -284,7 +289,7 @@ def as_literal(value: object) -> Any:
 
 
 def fits_a_flag(key: str, value: object) -> bool:
-    """A flag gives a list as items between commas, but a separator's commas are its own."""
+    """Return True if a flag can give this value. Its commas separate the items of a list, except in `separator`."""
     if isinstance(value, list):
         return bool(value) and key != "separator" and not any("," in str(item) for item in value)
     return key != "arms"

@@ -1,4 +1,4 @@
-"""Checking a whole study before its first run, and reading what each run has already done."""
+"""This module checks a whole study before its first run, and finds out what each run has already done."""
 
 import hashlib
 from contextlib import suppress
@@ -16,7 +16,8 @@ from lab.device import choose_device, choose_dtype, dtype_name
 from lab.inference.extend import Extension
 from lab.options import as_list
 from lab.plugins import is_from_a_file
-from lab.probes.inputs import EvalOptions, check_probes, choose_lengths, halves, supported, usual_lengths
+from lab.probes.inputs import choose_lengths, halves
+from lab.probes.options import EvalOptions, check_probes
 from lab.probes.rows import USUAL_PROBES, Row, read_results
 from lab.provenance import CODE, Origin, changes, probing_origin, weights_hash
 from lab.specs import part_names
@@ -36,8 +37,8 @@ class Job:
     experiment: Experiment
     probing: EvalOptions
     origin: Origin  # what would make the run and its rows today
-    record: dict[str, Any] | None  # its config.json
-    weights: str = ""  # the hash of those in its checkpoint
+    record: dict[str, Any] | None  # this is the run's config.json
+    weights: str = ""  # this is the hash of its checkpoint's weights
     is_trained: bool = False
     stale: str = ""  # why its weights may not be those that today's code and text would give
     rows: list[Row] = field(default_factory=list)  # only rows that today's code would give
@@ -147,9 +148,8 @@ def choose_probing(
         )
     if half:
         _, documents = halves(documents)
-    usual = sorted({x for size in block_sizes for x in usual_lengths(size)})
-    fitting = supported(documents, usual, max(block_sizes))
-    lengths, reach = choose_lengths(documents, fitting, sorted({*(options.lengths or fitting), *block_sizes}))
+    lengths, _ = choose_lengths([documents], block_sizes, options.lengths)
+    lengths, reach = choose_lengths([documents], block_sizes, {*lengths, *block_sizes})  # every arm needs its 1x
     probes = dict.fromkeys(["length", *(options.probes or USUAL_PROBES)])
     return replace(
         shared,
@@ -173,7 +173,7 @@ def check_run(job: Job) -> None:
         return
 
     if record is None:
-        job.stale = "nothing records what made it"
+        job.stale = "its config.json is missing, so its origin is unknown"
     elif not job.experiment.corpus.is_text_of(record):
         job.stale = "made before the text changed"
     elif changed := "the model" if has_other_outputs else changes(record.get("origin", {}), job.origin):

@@ -1,4 +1,4 @@
-"""From rows to arms, and from arms to paired differences. A comparison of single runs is a study with one seed."""
+"""This module gathers the rows of runs into arms, and pairs each arm with those that it is compared to."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from data.files import digest
 from lab.probes.rows import Key, Row
-from lab.probes.verdict import NO_VALUE, Verdict, judge
+from lab.probes.statistics import Difference, corrected, subtract
 from lab.study.plan import Job
-from lab.study.statistics import Difference, corrected, over_seeds, subtract
 from lab.training.folder import read_metrics
 
 
@@ -20,21 +19,21 @@ class Measure(NamedTuple):
     probe: str
     variant: str = "plain"
     x: int = 0
-    times: int = 0  # in place of x, a multiple of the arm's own training length
-    name: str = ""  # for a column
-    meaning: str = ""  # for a sentence
+    times: int = 0  # without x, it is measured at this multiple of the arm's training length
+    name: str = ""  # this heads its column
+    meaning: str = ""  # this names it in a sentence
 
 
 @dataclass(eq=False)
 class Arm:
     name: str
-    place: dict[str, Any]  # its value on each axis
-    encoding: str
+    place: dict[str, Any]  # this holds its value on each axis
     block_size: int
     task: object  # two arms' losses compare only where this is equal
     seeds: dict[int, dict[Key, Row]]  # a seed that failed has no rows
-    jobs: list[Job] = field(default_factory=list)  # in a study, those of the seeds above
-    tuning: dict[float, list[Job]] = field(default_factory=dict)  # in a study, the jobs at every learning rate
+    jobs: list[Job] = field(default_factory=list)  # in a study, these are its seeds' jobs at the chosen learning rate
+    # In a study, these are its jobs at every learning rate.
+    tuning: dict[float, list[Job]] = field(default_factory=dict)
 
     def all_rows(self, measure: Measure) -> dict[int, Row]:
         key = measure.probe, measure.variant, measure.x or measure.times * self.block_size
@@ -63,20 +62,6 @@ class Arm:
         """Return the loss at this context minus that at the training length."""
         return paired(self.rows(Measure("length", x=context)), self.rows(Measure("length", times=1)))
 
-    def verdict(self) -> Verdict:
-        """Judge the means over seeds. An arm breaks where any seed that has a loss at the training length has none."""
-        scored = self.rows(Measure("length", times=1))
-        rises = {}
-        for x in self.xs("length"):
-            if x > self.block_size and scored:
-                rise = self.rise(x)
-                rises[x] = rise.interval if rise and rise.seeds == len(scored) else NO_VALUE
-        hits, recall = (
-            {x: over_seeds(rows) for x in self.xs(probe) if (rows := list(self.rows(Measure(probe, x=x)).values()))}
-            for probe in ("hits", "recall")
-        )
-        return judge(self.block_size, rises, hits, recall)
-
 
 def mean(values: Collection[float]) -> float:
     return sum(values) / len(values) if values else math.nan
@@ -94,7 +79,7 @@ def collect(jobs: Sequence[Job]) -> list[Arm]:
         text = settings.val_data or (settings.data, settings.val_share)
         task = settings.objective, text, settings.text_key, settings.answer_key, settings.separator, settings.join
         seeds = {job.point.settings.seed: {row.key: row for row in rows_of(job)} for job in chosen}
-        arms.append(Arm(name, point.place, point.settings.posenc, settings.block_size, task, seeds, chosen, by_rate))
+        arms.append(Arm(name, point.place, settings.block_size, task, seeds, chosen, by_rate))
     return arms
 
 

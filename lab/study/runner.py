@@ -1,4 +1,4 @@
-"""Running a study's jobs side by side, each in a process of its own, so that no crash or leak reaches the others."""
+"""A study's jobs run side by side, each in a process of its own, so that no crash or memory leak reaches the others."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ from lab import checkpoint
 from lab.cli import Interrupted, deferred_signals, progress_bar, short_errors
 from lab.device import choose_device
 from lab.folders import mark
-from lab.probes.inputs import EvalOptions
+from lab.probes.options import EvalOptions
 from lab.probes.rows import Row, log_to_wandb, read_results, to_json
 from lab.provenance import continued, probing_origin, weights_hash
 from lab.study.grid import Study
@@ -36,7 +36,7 @@ BYTES_PER_RUN = 10**9  # what a small run takes on a CPU, with torch itself
 
 
 class Commands(NamedTuple):
-    """The functions of train.py and eval.py, which a study's workers call."""
+    """These are the functions of train.py and eval.py, which a study's workers call."""
 
     train: Callable[..., object]
     evaluate: Callable[..., list[dict[str, Any]]]

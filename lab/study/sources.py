@@ -1,4 +1,4 @@
-"""A study as the source of another: `init_from=STUDY` or `STUDY/ARM` gives each seed its own run to continue."""
+"""A study can continue from another. `init_from=STUDY` or `STUDY/ARM` gives each seed the run of its own seed."""
 
 import json
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""How earlier versions chose, read and split text. Only their stored runs reach this, to find their tokens again.
+"""These builders read and split text as earlier versions did, so that stored runs can find their tokens again.
 
 Rules 1, of the first release, read every file, CSV as plain text, and split by position alone. Rules 2 guessed a split
 from the files' names, and left duplicates of held-out documents out of the training text. None of this may change.

@@ -1,17 +1,16 @@
-"""From settings to a checked experiment: its text, its model's config and its batches."""
+"""This module checks a run's settings, and makes its text, its model's config and its batches from them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 import posenc
 from data.corpus import Corpus, HeldOut
 from data.errors import UserError
-from data.examples import Window, refuse_too_long
-from data.loader import IGNORE, Loader, validation_run_length, validation_windows
+from data.examples import IGNORE, Window, refuse_too_long
+from data.loader import Loader, validation_run_length, validation_windows
 from data.words import Scrambler, has_spaces
 from lab.checkpoint import Checkpoint, stored_config
 from lab.options import LARGEST, read_number
@@ -20,11 +19,12 @@ from lab.training.earlier import is_older_than_epochs
 from lab.training.scaffold import check_scaffold
 from lab.training.texts import load_text
 from lab.transfer import describe_source, inherit
-from model import WIDEST_FLEX, GPTConfig
+from model import GPTConfig
 from settings import MODEL, Settings
 
 MOST_TOKENS = 2**27  # in one update, whose inputs and targets are drawn all at once
-VARIANTS = {"words": "shuffle", "sentences": "sentence", "reverse": "reverse"}  # their names in the probe
+# The probe `order` has other names for these.
+VARIANTS = {"words": "shuffle", "sentences": "sentence", "reverse": "reverse"}
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Experiment:
         if self.settings.scramble == "none":
             return None
         tokenizer = self.corpus.tokenizer
-        spaces = has_spaces(tokenizer, self.corpus.val.documents())  # as the probe decides it
+        spaces = has_spaces(tokenizer, self.corpus.val.documents())  # the probe `order` decides it in the same way
         return Scrambler(tokenizer, spaces, *read_scramble(self.settings))
 
 
@@ -83,7 +83,7 @@ def plan(
     source: Checkpoint | None,
     load_text: Callable[[Settings, Checkpoint | None], Corpus] = load_text,
 ) -> Experiment:
-    """Refuse what cannot work, cheap checks first. `source` is the checkpoint that init_from names, if any."""
+    """Check the settings, and prepare the text. `source` is the checkpoint that init_from names, if any."""
     if source:
         settings = inherit(settings, source)
     if settings.learning_rate == 0:
@@ -101,7 +101,7 @@ def plan(
     if not source:
         config.vocab_size = corpus.tokenizer.vocab_size
         if not config.causal:
-            config.vocab_size += 1  # for the mask
+            config.vocab_size += 1  # the mask token gets the last id
     if corpus.examples:
         corpus = check_examples(settings, corpus)
     for name, text in ((settings.data, corpus), (settings.first_data, corpus.first)):
@@ -146,9 +146,9 @@ def check_examples(settings: Settings, corpus: Corpus) -> Corpus:
 
 
 def read_scramble(settings: Settings) -> tuple[str, int]:
-    """The probe's variant, and how many words it takes at a time: 0 means all."""
+    """Return the name of the reordering, and the number of words that it takes at a time, where 0 means all."""
     if settings.data == "recall":
-        raise UserError("scramble needs real text, and the recall task has no words.")
+        raise UserError("scramble needs real text, and the recall task has no words. Leave scramble out.")
     name, options = posenc.split_spec(settings.scramble)
     window = options.pop("window", None) if name == "words" else None
     if name not in VARIANTS or options:
@@ -186,7 +186,7 @@ def check_encoding(config: GPTConfig) -> None:
 
 
 def advice(experiment: Experiment) -> Iterator[str]:
-    """Notices about the text, and about settings that do nothing or are probably not what the user means."""
+    """Yield the notices about the text, and about settings that would give other numbers than the user expects."""
     settings, corpus = experiment.settings, experiment.corpus
     yield from corpus.notes
     run_length = validation_run_length(settings.eval_tokens)
@@ -194,9 +194,8 @@ def advice(experiment: Experiment) -> Iterator[str]:
         yield f"validation reads stretches of {run_length:,} tokens, fewer than block_size. Raise eval_tokens."
     if is_older_than_epochs(settings) and "sampling" in settings.explicit:
         yield "the stored runs are older than the setting sampling, so sequences are still drawn with replacement."
-    for key, reason in idle_settings(experiment).items():
-        if key in settings.explicit and getattr(settings, key) != getattr(Settings, key):
-            yield f"{key}={getattr(settings, key)} does nothing here: {reason}."
+    if not settings.inherits and corpus.tokenizer.name != settings.tokenizer:
+        yield f"this text is read with the {corpus.tokenizer.name} tokenizer, which it comes with."
 
     rate_is_for_adamw = "learning_rate" in settings.explicit and settings.learning_rate <= 0.003
     if rate_is_for_adamw and settings.optimizer == "muon" and "optimizer" not in settings.explicit:
@@ -204,36 +203,3 @@ def advice(experiment: Experiment) -> Iterator[str]:
             f"learning_rate={settings.learning_rate} goes to Muon, whose usual one is {Settings.learning_rate}. "
             "If it is meant for AdamW, as in nanoGPT, add --optimizer=adamw."
         )
-
-
-def idle_settings(experiment: Experiment) -> dict[str, str]:
-    settings, tokenizer = experiment.settings, experiment.corpus.tokenizer
-    parts = posenc.build(settings.posenc, experiment.config.shape).simple_parts
-    idle = {}
-    if tokenizer.name != settings.tokenizer:
-        idle["tokenizer"] = f"this text comes with the {tokenizer.name} tokenizer"
-    if not settings.first_data:
-        idle["first_iters"] = "there is no first_data"
-    if settings.optimizer != "muon":
-        idle["momentum"] = "it is Muon's, and AdamW has beta1"
-    if not any(part.reads_positions for part in parts):
-        idle["random_positions"] = f"{settings.posenc} does not read position ids"
-    if not any(part.uses("distance_bias") or part.attention_window for part in parts):
-        idle["flex"] = f"{settings.posenc} has no distance bias and no window"
-    elif settings.flex and widest_query(settings.posenc, experiment.config) > WIDEST_FLEX:
-        idle["flex"] = f"q is wider than {WIDEST_FLEX} channels, which outgrows most cards' shared memory"
-    if settings.stop_at >= settings.max_iters:
-        idle["stop_at"] = f"the run ends after max_iters={settings.max_iters}"
-    if settings.keep_interval > settings.max_iters:
-        idle["keep_interval"] = f"the run ends after max_iters={settings.max_iters}"
-    if settings.data == "recall":
-        idle["sampling"] = "the recall task makes new sequences at every step"
-    if settings.wandb == "disabled":
-        idle |= dict.fromkeys(("wandb_project", "wandb_run_name", "wandb_group"), "wandb is disabled")
-    return idle
-
-
-def widest_query(spec: str, config: GPTConfig) -> int:
-    encoding = posenc.build(spec, config.shape)
-    q, pos = torch.zeros(1, config.n_head, 1, config.shape.head_dim), torch.zeros(1, 1, dtype=torch.long)
-    return max(encoding.in_layer(layer).rotate(q, q, pos, layer)[0].size(-1) for layer in range(config.n_layer))

@@ -1,4 +1,4 @@
-"""A run folder's files, and what it already holds: nothing, this very run, or something that must be left alone."""
+"""This module reads a run folder, and decides whether a command may resume the run that it holds."""
 
 import json
 import os
@@ -112,8 +112,8 @@ def rewind_metrics(folder: Path, step: int) -> None:
 
 class Found(NamedTuple):
     settings: Settings  # with what a stored run has settled
-    saved: Checkpoint | None  # to resume from
-    source: Checkpoint | None  # that init_from names
+    saved: Checkpoint | None  # this is the checkpoint to resume from
+    source: Checkpoint | None  # this is the checkpoint that init_from names
     stale_reason: str  # why the results are marked, under --stale=keep
 
 

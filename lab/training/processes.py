@@ -1,8 +1,6 @@
-"""The processes of one run: one, or many under torchrun."""
+"""A run has one process, or under torchrun many. `World` lets them agree on values."""
 
-import io
 import os
-import pickle
 import secrets
 import time
 from collections.abc import Callable
@@ -10,7 +8,6 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
 from data.errors import UserError, notice
@@ -20,10 +17,10 @@ T = TypeVar("T")
 
 
 def fresh_store() -> Any:
-    """torchrun's store, under a prefix that is new for this attempt.
+    """Return torchrun's key-value store, under a prefix that is new for this attempt.
 
-    The store outlives a restart, so the new workers would read the dead ones' addresses and hang. Nodes count
-    restarts differently, so rank 0 makes up the prefix, and leaves it under each worker's own random name.
+    The store outlives a restart, so the new workers would read the dead ones' addresses and hang. Nodes count restarts
+    differently, so rank 0 makes up the prefix, and leaves it under each worker's own random name.
     """
     store, rank, size = next(rendezvous("env://"))
     name = secrets.token_hex(8)
@@ -52,45 +49,6 @@ def connect(backend: str, rank: int, size: int) -> None:
             f"reaches the others, such as eth0 (`ip address` lists them). Here it is {interface}. "
             f"gloo says: {str(error).splitlines()[0]}"
         ) from None
-
-
-def send(value: object) -> None:
-    """From rank 0: a pickle without the tensors, and then each of those. A pickle of all would copy a checkpoint."""
-    tensors: list[Tensor] = []
-
-    class SkeletonPickler(pickle.Pickler):
-        def persistent_id(self, item: object) -> tuple[torch.Size, torch.dtype] | None:
-            if type(item) is not Tensor or not item.is_cpu or not item.is_contiguous():
-                return None  # pickled as usual
-            tensors.append(item)
-            return item.shape, item.dtype
-
-    skeleton = io.BytesIO()
-    SkeletonPickler(skeleton).dump(value)
-    dist.broadcast_object_list([skeleton.getvalue()], device=torch.device("cpu"))
-    for tensor in tensors:
-        broadcast_bytes(tensor)
-
-
-def receive() -> Any:
-    """What rank 0 sends. The unpickler meets the tensors in the order in which the pickler did."""
-
-    class SkeletonUnpickler(pickle.Unpickler):
-        def persistent_load(self, description: tuple[torch.Size, torch.dtype]) -> Tensor:
-            shape, dtype = description
-            tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            broadcast_bytes(tensor)
-            return tensor
-
-    skeleton = [b""]
-    dist.broadcast_object_list(skeleton, device=torch.device("cpu"))
-    return SkeletonUnpickler(io.BytesIO(skeleton[0])).load()
-
-
-def broadcast_bytes(tensor: Tensor) -> None:
-    """Into a contiguous tensor, from rank 0's. As bytes, since gloo lacks some dtypes."""
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    dist.broadcast(flat.view(torch.uint8), src=0)
 
 
 class World:
@@ -130,12 +88,12 @@ class World:
             dist.destroy_process_group()
 
     def notice(self, message: str) -> None:
-        """Once, not once a process."""
+        """Print a notice from rank 0 alone."""
         if self.is_main:
             notice(message)
 
     def share(self, count: int) -> range:
-        """This process's part of `count` items."""
+        """Return this process's part of `count` items."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def sum(self, value: float) -> float:
@@ -153,16 +111,14 @@ class World:
 
     def from_main(self, make: Callable[[], T]) -> T:
         """Call `make` on rank 0, and give every process its result or its refusal. Nodes need no shared disk."""
-        result: T | Exception
+        message: list[Any] = [None]
         if self.is_main:
             try:
-                result = make()
+                message = [make()]
             except (UserError, EncodingError, OSError) as error:
-                result = error
-            if self.is_distributed:
-                send(result)
-        else:
-            result = receive()
-        if isinstance(result, Exception):
-            raise result
-        return result
+                message = [error]
+        if self.is_distributed:
+            dist.broadcast_object_list(message, device=torch.device("cpu"))
+        if isinstance(message[0], Exception):
+            raise message[0]
+        return message[0]

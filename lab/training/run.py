@@ -1,4 +1,4 @@
-"""A run's bookkeeping, from opening its folder to the last checkpoint. Rank 0 alone reads and writes there."""
+"""`Run` keeps the books for train.py, from opening the folder to the last checkpoint. Only rank 0 writes there."""
 
 import json
 import os
@@ -55,13 +55,13 @@ class Run:
     world: World
     device: torch.device
     dtype: torch.dtype
-    saved: Checkpoint | None  # to resume from
-    source: Checkpoint | None  # that init_from names
+    saved: Checkpoint | None  # this is the checkpoint to resume from
+    source: Checkpoint | None  # this is the checkpoint that init_from names
     tracker: Tracker
     stale_reason: str  # why its results are marked, under --stale=keep
     record: dict[str, Any] = field(default_factory=dict)  # what config.json and every checkpoint say of the run
-    step: int = 0  # updates done
-    seconds: float = 0.0  # spent in them
+    step: int = 0  # this many updates are done
+    seconds: float = 0.0  # they have taken this long
     clock_started: float = 0.0
     last_speed: tuple[int, float] = (0, 0.0)  # the step and the seconds when it was last measured
 
@@ -81,7 +81,8 @@ class Run:
             except RuntimeError as error:
                 raise UserError(f"the weights in {self.folder} do not fit this model.py. {WAY_OUT}\n{error}") from None
         elif self.source:
-            self.world.notice(f"from {self.settings.init_from}: {take_weights(model, self.source)}")
+            fresh = ", ".join(take_weights(model, self.source)) or "none"
+            self.world.notice(f"continuing from {self.settings.init_from}. The tensors that start afresh: {fresh}")
         elif self.settings.scaffold:
             wire_for_copying(model, self.settings.seed)
 
@@ -111,7 +112,7 @@ class Run:
         self.record = self.world.from_main(self.prepare_folder)
         if self.world.is_main:
             start_wandb(self.tracker, settings, self.record["wandb_id"], self.saved, parameters=parameters)
-        self.saved = self.source = None  # frees their weights
+        self.saved = self.source = None  # this frees their weights
         return self.tracker
 
     def prepare_folder(self) -> dict[str, Any]:
@@ -148,7 +149,7 @@ class Run:
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        """`train_seconds` counts the updates alone."""
+        """Stop the clock for a while, so that `train_seconds` counts the updates alone."""
         synchronize(self.device)
         self.seconds += time.perf_counter() - self.clock_started
         yield
@@ -204,7 +205,7 @@ class Run:
             progress = {"iter": self.step, "train_seconds": self.seconds}
             state = checkpoint.pack(model, self.experiment.corpus.tokenizer, **progress, **self.record)
             state["outputs"] = outputs(checkpoint.stored_model(state))
-            if self.is_snapshot_due:  # first, since a resume never comes back to this update
+            if self.is_snapshot_due:  # it is saved first, since a resume never comes back to this update
                 checkpoint.save(state, self.folder / f"ckpt-{self.step}.pt")
             checkpoint.save(state | to_resume, self.folder / "ckpt.pt")
             if self.step == self.settings.max_iters:
@@ -292,19 +293,13 @@ def has_nothing_to_do(settings: Settings, saved: Checkpoint, world: World, track
 
 def resume(run: Run, saved: Checkpoint) -> None:
     check_text(saved, run.settings, run.experiment.corpus)
-    run.experiment.config = checkpoint.stored_config(saved)  # with the encoding's options as they were
+    run.experiment.config = checkpoint.stored_config(saved)  # it has the encoding's options as they were
     run.step = saved["iter"]
     run.seconds = saved["train_seconds"]
-    passes_were = (saved["settings"]["batch_size"], saved.get("processes", run.world.size))
-    if run.settings.dropout and passes_were != (run.settings.batch_size, run.world.size):
-        run.world.notice(
-            "warning: dropout draws other masks when a step is split into other passes or processes, so the "
-            "weights will differ from an uninterrupted run's"
-        )
 
 
 def start_wandb(tracker: Tracker, settings: Settings, run_id: str, saved: Checkpoint | None, **facts: int) -> None:
-    """Under an id that wandb has chosen, as in a sweep, it first logs what the folder already holds."""
+    """Start the wandb run. If it has a new id, as in a sweep, first log the metrics that the folder already holds."""
     folder = Path(settings.out_dir)
     tracker.start(settings, folder, run_id, settings.stored() | facts)
     if saved and saved["wandb_id"] != run_id:

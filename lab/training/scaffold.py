@@ -1,4 +1,4 @@
-"""A scaffold that helps a short run learn to copy. It is the same for every encoding, and is gone by the end.
+"""The scaffold helps a short run learn to copy. It is the same for every encoding, and is gone by the end.
 
 Copying needs a head that looks one token back, and a later head that matches on what that one found. Neither pays until
 the other exists, so a short run finds neither. The scaffold starts both: by initial weights that hold nothing about
@@ -33,37 +33,39 @@ def check_scaffold(settings: Settings) -> None:
 
 @torch.no_grad()
 def wire_for_copying(model: GPT, seed: int) -> None:
-    """Head 0 of the first two layers. Its own generator gives every encoding the same matrices."""
+    """Set the weights of head 0 in the first two layers, so that they copy. They are alike for every encoding."""
     C, D = model.config.n_embd, model.config.shape.head_dim
     generator = torch.Generator().manual_seed(seed)
     token, previous, copied = (nn.init.orthogonal_(torch.empty(D, C), generator=generator) for _ in range(3))
     first: Any = model.blocks[0].attn
     second: Any = model.blocks[1].attn
-    first.v.weight[:D] = token  # reads a token,
-    first.out.weight[:, :D] = previous.T  # and writes it down as the previous one
-    second.q.weight[:D] = token  # looks for the place where this token
-    second.k.weight[:D] = previous  # was the previous one,
-    second.v.weight[:D] = copied  # and copies what stands there,
+    # The first head reads a token, and writes it down as the previous one.
+    first.v.weight[:D] = token
+    first.out.weight[:, :D] = previous.T
+    # The second looks for the place where the current token was the previous one, and copies what stands there.
+    second.q.weight[:D] = token
+    second.k.weight[:D] = previous
+    second.v.weight[:D] = copied
     second.out.weight[:, :D] = copied.T
     assert model.head is not None
-    model.head.weight.copy_(0.3 * model.embed.weight / C**0.5)  # which raises that token's logit
+    model.head.weight.copy_(0.3 * model.embed.weight / C**0.5)  # the copy then raises that token's logit
 
 
 class Scaffold:
-    """Blends the previous token's value into the output of the first layer's head 0, in training mode alone."""
+    """The scaffold blends the previous token's value into the output of the first layer's head 0, in training alone."""
 
     def __init__(self, model: GPT, settings: Settings) -> None:
         self.end = settings.scaffold * settings.max_iters
         self.head_dim = model.config.shape.head_dim
-        self.weight = torch.zeros((), device=model.device)  # a tensor, so that a compiled graph follows it
-        self.values: list[Tensor] = []  # on their way from one hook to the other
+        self.weight = torch.zeros((), device=model.device)  # it is a tensor, so that a compiled graph follows it
+        self.values: list[Tensor] = []  # one hook leaves the values here for the other
         if self.end:
             attention: Any = model.blocks[0].attn
             attention.v.register_forward_hook(self.keep_values)
             attention.out.register_forward_pre_hook(self.blend)
 
     def fade(self, step: int) -> None:
-        """The weight holds at 1, and then falls linearly to 0."""
+        """Set the blend's weight for this update. It holds at 1, and then falls linearly to 0."""
         if self.end:
             falling = (self.end - step) / ((1 - HELD) * self.end)
             self.weight.fill_(min(1.0, max(0.0, falling)))
@@ -76,14 +78,12 @@ class Scaffold:
         [heads] = inputs  # (B, T, C)
         if not out.training:
             return heads
-        previous = F.pad(self.values.pop(), (0, 0, 1, -1))  # moved on by one token
+        previous = F.pad(self.values.pop(), (0, 0, 1, -1))  # each position gets the value of the one before
         own, others = heads[..., : self.head_dim], heads[..., self.head_dim :]
         return torch.cat((own + self.weight * (previous - own), others), -1)
 
 
-def mention_scaffold(saved: Checkpoint) -> None:
+def warn_of_scaffold(saved: Checkpoint) -> None:
     settings = Settings.from_stored(saved.get("settings", {}))
     if saved["iter"] < settings.scaffold * settings.max_iters:
-        notice("warning: this run was paused while it still leant on its scaffold, and it is scored without it")
-    elif settings.scaffold:
-        notice(f"this model had a scaffold for copying in the first {settings.scaffold:.0%} of its updates")
+        notice("warning: this run was paused while it still relied on its scaffold, and it is scored without it")

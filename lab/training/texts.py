@@ -1,4 +1,4 @@
-"""The text of a run, and the texts that its weights were trained on before."""
+"""This module opens a run's text, and finds all the texts that its weights were trained on."""
 
 import glob
 import os
