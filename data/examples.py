@@ -90,21 +90,23 @@ class Examples:
         sizes = [max(1, self.size * times // 2) for times in (1, 2, 4, 8)] if self.name else dict(self.val)
         return sorted(set(sizes))
 
-    def without(self, trained: Iterable[Split]) -> tuple["Examples", float]:
-        """Leave out the held-out examples of files whose answers were trained on, and return the share that were."""
-        if self.name:
-            return self, 0.0
+    def without(self, trained: Iterable[Split], notes: list[str]) -> tuple["Examples", HeldOut]:
+        """Leave out the held-out examples whose answers were trained on. Return the rest, also as documents."""
         windows = [window for _, window in self.val]
-        is_shared = shared_tokens(as_documents(windows, self.tokenizer), trained)
+        is_shared = shared_tokens(as_documents(windows, self.tokenizer), () if self.name else trained)
         ends = np.cumsum([1 + len(inputs) for inputs, *_ in windows])
         # The eot that ends an answer is not counted.
-        answer_lengths = [np.sum(targets != IGNORE) - 1 for _, targets in windows]
+        answer_lengths = [np.sum(targets != IGNORE) - 1 for _, targets, *_ in windows]
         kept = [each for each, end, n in zip(self.val, ends, answer_lengths) if not is_shared[end - n : end].any()]
         if not kept:
             raise UserError(
                 "all the held-out examples were trained on. Give others, as --val_data or to eval.py as --data."
             )
-        return replace(self, val=kept), 1 - len(kept) / len(self.val)
+        cut_share = 1 - len(kept) / len(self.val)
+        if cut_share:
+            notes.append(f"{cut_share:.2%} of the held-out examples were trained on, and are not scored")
+        tokens = as_documents((window for _, window in kept), self.tokenizer)
+        return replace(self, val=kept), HeldOut(tokens, self.tokenizer.eot, cut_share)
 
 
 def refuse_too_long(windows: Sequence[Window], block_size: int) -> None:

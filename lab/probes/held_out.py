@@ -9,7 +9,7 @@ import numpy as np
 
 from data.corpus import Corpus, HeldOut, Split, Tokens
 from data.errors import UserError, notice
-from data.examples import Examples, as_documents
+from data.examples import Examples
 from data.overlap import without_training_text
 from data.prepare import cut
 from data.reading.build import RULES
@@ -110,12 +110,8 @@ def share_text(runs: Sequence[LoadedRun], options: EvalOptions) -> None:
         text = min(peers, key=lambda other: other.is_pretrained).text
         trained = list(dict.fromkeys(split for other in peers for split in other.text.trained))
         if text.examples:
-            examples, cut_share = text.examples.without(trained)
+            examples, held_out = text.examples.without(trained, notes)
             text = replace(text, examples=examples)
-            held_out = HeldOut(
-                as_documents((window for _, window in examples.val), run.tokenizer), run.tokenizer.eot, cut_share
-            )
-            notes += [f"{cut_share:.2%} of the examples were trained on, and are not scored"] if cut_share else []
         elif options.runs_probes:
             held_out = cut(text.held_out, trained, notes)
         else:

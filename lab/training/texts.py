@@ -51,10 +51,7 @@ def load_text(settings: Settings, source: Checkpoint | None) -> Corpus:
         corpus.notes += [f"first_data: {note}" for note in corpus.first.notes]
         trained.append(corpus.first.train)
     if corpus.examples:
-        corpus.examples, cut_share = corpus.examples.without(trained)
-        corpus.val = replace(corpus.val, cut_share=cut_share)
-        if cut_share:
-            corpus.notes.append(f"{cut_share:.2%} of the held-out examples were trained on, and are not scored")
+        corpus.examples, corpus.val = corpus.examples.without(trained, corpus.notes)
     elif settings.rules < RULES and not without_training_text(corpus.val, trained).documents():
         corpus.val = without_training_text(corpus.val, trained)  # a stored run must still resume
         corpus.notes.append("all of this run's validation text is in its training text, so it is not validated")

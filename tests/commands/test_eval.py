@@ -272,10 +272,6 @@ def test_a_swapped_encoding_is_extended_as_itself(folder):
     assert swapped == values(folder / "other.pt", extend="yarn") != values(folder, extend="yarn")
 
 
-def wrap(module, name):
-    setattr(module, name, torch.nn.Sequential(getattr(module, name)))
-
-
 @pytest.mark.parametrize(
     ("edit", "refused"),
     [

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     for run in json.loads((study / "study.json").read_text())["runs"]:
         files = (study / run["folder"]).glob("eval/study-*.json") if run["chosen"] else []
         for row in (row for path in files for row in read_results(path)[0]):
-            is_used = row.key == SHUFFLE or (row.probe in ("length", "hits") and row.variant != "crop")
+            is_used = row.key == SHUFFLE or (row.probe in ("length", "hits", "hits_other") and row.variant != "crop")
             if row.totals and is_used and (*row.key, row.targets) in targets:
                 sums = " ".join(f"{value:.4f}" for value in row.totals.sums)
                 records[run["arm"], run["seed"], *row.key] = sums, " ".join(map(str, row.totals.counts))
