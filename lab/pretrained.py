@@ -33,7 +33,7 @@ def load_pretrained(name: str) -> tuple[GPT, Tokenizer]:
     try:
         with no_tqdm_monitor(), torch.random.fork_rng(devices=[]):
             try:
-                theirs, their_tokenizer, causal = read_model(name, offline=True)  # or no network would mean a long wait
+                theirs, their_tokenizer, causal = read_model(name, offline=True)  # going online first can hang
             except (OSError, ValueError):
                 theirs, their_tokenizer, causal = read_model(name, offline=False)
     except Exception as error:  # the errors of transformers and its libraries share no base class
@@ -85,7 +85,7 @@ def our_tokenizer(tokenizer: Any, model: Any) -> HubTokenizer:
         raise UserError(
             "this model has no special token to start a text. Name one as bos_token in tokenizer_config.json."
         )
-    tokenizer.init_kwargs.pop("auto_map", None)  # which would make an export run the repository's code
+    tokenizer.init_kwargs.pop("auto_map", None)  # it would make an export run the repository's code
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         paths = filter(Path.is_file, Path(folder).rglob("*.j*"))  # the JSON files and the chat templates
@@ -110,10 +110,10 @@ def training_length(model: Any) -> int:
     return length
 
 
-# From their model to ours. A ValueError or a RuntimeError says why that cannot be done.
+# The rest converts a model of transformers into our GPT. A ValueError or a RuntimeError says why it cannot.
 
 ACTIVATIONS = {"gelu": "gelu_exact", "gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu"}
-# Each scaling's parameters -> rope's options.
+# These map each scaling's parameters to the options of rope.
 SCALINGS = {
     "linear": {},
     "yarn": {
@@ -126,7 +126,7 @@ SCALINGS = {
 }
 
 
-# Their modules -> ours. Those of a block go under "blocks.N.".
+# These map their modules' names to ours. Those of a block go under "blocks.N.".
 GPT2_NAMES = {
     "wte": "embed",
     "wpe": "posenc.table",

@@ -107,7 +107,7 @@ def inherit_encoding(old_spec: str, asked: str | None, old_block_size: int) -> s
 
 
 def inherit_options(old: dict[str, str], new: dict[str, str], old_block_size: int) -> dict[str, str]:
-    if old.get("scaling") == "none" and "train_length" in old:  # it may have trained on, longer
+    if old.get("scaling") == "none" and "train_length" in old:  # the model may since have trained at a longer length
         old["train_length"] = str(max(int(old["train_length"]), old_block_size))
     if new.get("scaling") == "none":
         old.pop("factor", None)

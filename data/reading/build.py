@@ -144,7 +144,7 @@ class Builder:
         """Open the cache entry, which is made on first use. Its validation tokens are not yet cut."""
         folder = cache_dir() / "tokens" / self.cache_key()  # it holds one entry for each tokenizer
         name = f"bpe-{self.vocab_size}" if self.tokenizer == "bpe" else self.tokenizer
-        # It holds the tokenizer that this name gave.
+        # This file records which tokenizer that name gave, so that a BPE is trained only once.
         tokenizer_file = folder / ("own.json" if self.tokens else f"{name}.json")
         notes = list(self.notes)
 

@@ -25,7 +25,7 @@ CARD = re.compile(r"(?i:(read_?me|licen[cs]e|copying)(\.(md|txt|rst|html))?)|(RE
 
 def parse_name(name: str) -> tuple[str, tuple[str, ...]]:
     """Return the role that a word of the name gives, or an empty string, and the name's other words."""
-    name = re.sub(r"\d+-of-\d+(-[0-9a-f]+)?", "", name.lower())  # the Hub numbers its shards so
+    name = re.sub(r"\d+-of-\d+(-[0-9a-f]+)?", "", name.lower())  # this drops the Hub's numbering of shards
     words = re.findall(r"[^\W\d_]+", name)
     role = next((ROLES[word] for word in words if word in ROLES), "")
     return role, tuple(word for word in words if word not in ROLES)

@@ -20,7 +20,7 @@ VAL_TOKENS = 5_000_000  # llm.c's validation shard has 100 million
 BLOCK_TOKENS = 1 << 20
 ID = "<u2"
 WIDER_IDS = ("<u8", "<u4")  # signed ids have the same bytes, and negative ones never fit
-GPT2_VOCAB_SIZES = (50257, 50304)  # as it is, and as nanoGPT pads it
+GPT2_VOCAB_SIZES = (50257, 50304)  # the second is the size to which nanoGPT pads it
 RAREST_GPT2_IDS = 49_152  # GPT-2's ids from here on occur in any long text, and smaller vocabularies end before
 # An llm.c shard has a header that starts with three int32s: a magic number, a version and the number of tokens.
 LLMC_HEADER_BYTES = 1024

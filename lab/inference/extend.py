@@ -206,7 +206,7 @@ def rescaled(encoding: posenc.Encoding, scaling: str, factor: float) -> dict[str
     if factor <= 1:
         return old
     new = old | {"scaling": scaling, "factor": old["factor"] * factor}
-    if "train_length" in old and old["scaling"] == "none":  # it may have trained on, longer
+    if "train_length" in old and old["scaling"] == "none":  # the model may since have trained at a longer length
         new["train_length"] = max(old["train_length"], encoding.shape.block_size)
     return new
 

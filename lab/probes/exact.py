@@ -97,4 +97,5 @@ def share_row(probe: ProbeInput, name: str, variant: str, x: int, windows: Seque
 
 
 def one_each(texts: Sequence[np.ndarray]) -> Spans:
+    """Return spans in which each text is a document of its own, so that an interval is over the texts."""
     return Spans(list(texts), list(range(len(texts))))

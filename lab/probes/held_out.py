@@ -102,7 +102,7 @@ class LoadedRun:
 
 
 def share_text(runs: Sequence[LoadedRun], options: EvalOptions) -> None:
-    """Give the runs with one tokenizer the text of the first that was trained here, less what any of them has seen."""
+    """Give the runs with one tokenizer the text of the first that nanopos trained, less what any of them has seen."""
     notes: list[str] = []
     texts = []
     for run in runs:

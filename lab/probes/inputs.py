@@ -133,8 +133,10 @@ class ProbeInput:
         return spans
 
     def far_model(self, extension: Extension, context: int, judged_at: int) -> GPT:
-        """Return the extended model for `recall` and `hits`. A verdict needs the one that `length` scores at
-        `judged_at`.
+        """Return the model under the extension method, for `recall` and `hits`.
+
+        These two probes usually take a larger factor than `length` does. A verdict must be about one model, so for that
+        they take the model that `length` scores at a context of `judged_at`.
         """
         if self.for_verdict:
             return extension.apply(self.model, max(context, judged_at))

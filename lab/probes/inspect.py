@@ -62,7 +62,7 @@ def attention_weights(model: GPT, tokens: Tensor) -> Tensor:
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if getattr(module.forward, "__func__", None) is Attention.forward:  # which is what `record` follows
+            if getattr(module.forward, "__func__", None) is Attention.forward:  # `record` imitates that method alone
                 hooks.enter_context(module.register_forward_pre_hook(record))
         model.hidden(tokens[None], pos)
     require(len(weights) == len(model.blocks) and not model.config.window, "an edit hides how this model attends")

@@ -2,7 +2,7 @@
 
 The target ends a window of the training length. Whole words move, with their tokens in order, and the window's first
 word stays. Under `sentence`, the rest of the target's own sentence moves as a unit too. A masked model has the whole
-target masked. One that was trained here has context on its left alone. A pretrained one also gets the next
+target masked. One that nanopos trained has context on its left alone. A pretrained one also gets the next
 RIGHT_CONTEXT tokens in order, since without them it expects the sentence to end, and shuffling would seem to help.
 """
 
@@ -81,7 +81,7 @@ def spans_of_words(probe: ProbeInput, spaces: bool) -> tuple[Spans, list[list[Wo
     spans = Spans()
     words_by_span = []
     for tokens, document in zip(rough.tokens, rough.documents):
-        last_word = split_words(probe.tokenizer, tokens[: len(tokens) - after], spaces)[-1]  # which may be cut short
+        last_word = split_words(probe.tokenizer, tokens[: len(tokens) - after], spaces)[-1]  # it may be cut short
         end = last_word[0]
         start = max(0, end - size)
         words = split_words(probe.tokenizer, tokens[start:end], spaces)

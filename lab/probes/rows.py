@@ -54,9 +54,9 @@ class Row:
     targets: str = ""  # rows with the same hash here scored the same text
     over: str = ""  # what n counts, and so what the interval is over: documents or windows
 
-    # What the value is made of. These are not in its record.
+    # The last two fields are the parts of the value, which results.csv leaves out.
     totals: Totals | None = field(default=None, compare=False, repr=False)  # a paired difference needs these
-    # Only a row of --text has these.
+    # A row of --text has each token with its loss.
     by_token: tuple[tuple[str, float], ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -77,7 +77,7 @@ class Row:
 
 RECORD_FIELDS = [item.name for item in fields(Row) if item.compare]
 
-# What the rows that no probe is named after measure, and what their x is.
+# Some rows are not named after a registered probe. These are their titles, and the names of their x.
 TITLES = {
     "hits_near": ("Gain over truncation on rare bigrams that occurred within the training length", "context length"),
     "hits_other": ("Gain over truncation on all other tokens", "context length"),
@@ -108,7 +108,7 @@ def bootstrap(sums: NDArray[Any], counts: NDArray[Any]) -> Interval:
 
 
 def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)  # which would overflow
+    return math.inf if loss > 700 else math.exp(loss)  # a larger exponent would overflow
 
 
 def log_to_wandb(tracker: Tracker, rows: Sequence[Row], block_size: int) -> None:

@@ -37,7 +37,7 @@ img { display: block; width: 100%; }
 pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; font-size: .85rem; }
 @media (max-width: 50rem) { p:has(> img) { width: 100%; margin-right: 0; } table { font-size: .8rem; } }
 """
-MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
+MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is not markup
 LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?= )")
 
 

@@ -31,7 +31,7 @@ def as_csv(arms: list[Arm]) -> str:
         name = arm.name if is_chosen else f"{arm.name} learning_rate={settings.learning_rate}"
         own = {key: getattr(settings, key) for key in varied}
         own |= {axis: split_option(settings.posenc, axis)[0] for axis in options}
-        # As text, a setting is not rounded.
+        # A setting is written as text, since the CSV rounds its floats.
         own = {key: repr(value) if type(value) is float else value for key, value in own.items()}
         flags = [Row("run", "", 0, note=flag) for flag in flags_of(job)]
         records += [{"arm": name, "seed": settings.seed} | row.record() | own for row in (*flags, *rows_of(job))]
@@ -50,9 +50,8 @@ def log_report(study: Study, arms: list[Arm], results: Table, pictures: list[Pat
                     add_to_wandb(named_settings(study, job), labels)
     stored = read_study_json(study.folder)
     run_id = stored.get("wandb_id") or secrets.token_hex(6)
-    earlier = [
-        grid for grid in stored["grids"] if any(run not in runs for run in grid)
-    ]  # init_from may name their arms
+    # Earlier grids are kept, since init_from may name their arms.
+    earlier = [grid for grid in stored["grids"] if any(run not in runs for run in grid)]
     record = {"format_version": 1, "command": study.command, "wandb_id": run_id, "runs": runs, "earlier": earlier}
     write_json(study.folder / "study.json", record)
 

@@ -25,7 +25,7 @@ from optim import make_optimizers
 from sample import Sampler, generate
 from settings import Settings
 
-# Timing things against each other on a noisy machine.
+# These helpers time contenders against each other on a noisy machine.
 
 Work = Callable[..., Any]
 Rounds = np.ndarray  # one value for each round
@@ -63,9 +63,9 @@ def compare(measure: str, above: Rounds, below: Rounds, unit: str = "s") -> Resu
     return Result(measure, ratio, f"{np.median(above):.4g} over {np.median(below):.4g} {unit}")
 
 
-# The peers' models at a given shape.
+# These functions build the other libraries' models at a given shape.
 
-X_ENCODINGS = ("none", "sinusoidal", "learned", "rope", "alibi", "t5")  # which x-transformers has too
+X_ENCODINGS = ("none", "sinusoidal", "learned", "rope", "alibi", "t5")  # x-transformers has these too
 
 
 def x_transformer(config: GPTConfig, flash: bool) -> nn.Module:
@@ -130,7 +130,7 @@ def hf_llama(config: GPTConfig) -> Any:
     return LlamaForCausalLM(theirs)
 
 
-# The speed of a training step: against x-transformers, and against no encoding.
+# These functions time a training step, against x-transformers and against a model with no encoding.
 
 
 def shared_dtype(device: torch.device) -> torch.dtype:
@@ -183,7 +183,7 @@ def steps(
         yield compare(f"step, {name}: time over none", times[name], times["none"])
 
 
-# The speed of scoring a long text and of sampling, and the memory of scoring.
+# These functions time scoring a long text and sampling, and measure the memory of scoring.
 
 
 def long_text(config: GPTConfig, length: int, rounds: int, device: torch.device) -> Iterator[Result]:
@@ -250,7 +250,7 @@ def peak_bytes(config: GPTConfig, is_peer: bool, device: torch.device) -> float:
         model(torch.zeros(1, config.block_size, dtype=torch.long, device=device))
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":  # where ru_maxrss is inherited from the parent
+    if sys.platform == "linux":  # there, ru_maxrss includes the parent's peak
         status = Path("/proc/self/status").read_text()
         return 1024 * int(status.split("VmHWM:")[1].split()[0])
     import resource

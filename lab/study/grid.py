@@ -90,7 +90,7 @@ class Study:
     folder: Path
     points: list[Point]
     options: StudyOptions
-    command: str  # it makes the study again
+    command: str  # this command reproduces the study
     stored: dict[str, Any] | None  # the config.json of a run that the folder already has
 
     @property
@@ -228,7 +228,7 @@ def cross(
     New runs split their text as the `stored` one did. One with init_from takes the `inherited` settings from there.
     """
     folders = {path.name[-8:]: path for path in sorted(study_folder.glob("runs/*"), reverse=True)}
-    digests: dict[str, str] = {}  # in a large grid, two may start alike
+    digests: dict[str, str] = {}  # in a large grid, two hashes may have the same first eight digits
     earlier = Settings.from_stored(stored) if stored else Settings()
     points = []
     for name, grid in grids.items():
@@ -270,7 +270,7 @@ def experiment_hash(settings: Settings) -> str:
 
 
 def as_command(configs: Sequence[str | Path], flags: Mapping[str, object]) -> str:
-    """Return what makes the study again: a command line, or Python where no flags can say it."""
+    """Return the command that reproduces the study, or a Python call where flags cannot express its settings."""
     given = {key: as_literal(value) for key, value in flags.items() if key != "dry_run" and value is not None}
     if all(fits_a_flag(key, value) for key, value in given.items()):
         words = [f"--{key}={','.join(map(str, as_list(value)))}" for key, value in given.items()]

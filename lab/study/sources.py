@@ -10,7 +10,7 @@ from lab.training.folder import read_metrics, stored_record
 
 
 class Source(NamedTuple):
-    name: str  # as the report gives it
+    name: str  # the report calls the source by this name
     runs: dict[int, Path]  # by seed; there are none if the source is not a study
 
     def for_seed(self, seed: int) -> str:

@@ -48,13 +48,13 @@ class FirstRules(Builder):
         super().__post_init__()
 
     def check_ids(self) -> None:
-        """Any ids were taken for GPT-2's."""
+        """Check nothing, since these rules took any ids for GPT-2's."""
 
     def refuse_unused_key(self, formats: Iterable[str]) -> None:
-        """An unused --text_key was allowed."""
+        """Refuse nothing, since these rules allowed an unused --text_key."""
 
     def choose_files(self) -> None:
-        """Every file was read."""
+        """Leave out no file, since these rules read them all."""
 
     def format(self, path: Path) -> str:
         kind = format_by_name(path)
@@ -65,7 +65,7 @@ class FirstRules(Builder):
         return "text" if kind == "table" else kind
 
     def documents(self, path: Path, kind: str) -> Iterator[Document]:
-        """A file that cannot be read to its end was left out whole, or else there would be no run."""
+        """Leave out a file that cannot be read to its end. A stored run cannot have been trained on any of it."""
         try:
             for document in super().documents(path, kind):
                 max(map(len, document), default=0)
@@ -104,7 +104,7 @@ class SecondRules(FirstRules):
         self.val_files = self.val_files or val
 
     def format(self, path: Path) -> str:
-        """A table without the column was read as plain text."""
+        """Go by the file's ending, but read a table that lacks the column as plain text."""
         kind = format_by_name(path)
         try:
             if kind == "table":
@@ -138,7 +138,7 @@ class SecondRules(FirstRules):
         return copy.whole()
 
     def write_val(self, blocks: Iterable[Tokens], train: Split, tokenizer: Tokenizer) -> Split:
-        """Documents of a user's own validation set that seemed trained on were left out, unless all did."""
+        """Leave out the documents of a user's own validation set that seem trained on, unless all do."""
         val = super().write_val(blocks, train, tokenizer)
         documents = val.documents()
         if self.tokens or self.val_files:
@@ -195,7 +195,7 @@ def seem_new(documents: list[Tokens], train: Split) -> Iterator[bool]:
         yield not (found.mean() >= 0.98 or 32 * longest_run >= max(len(text) / 2, 50_000) or was_cut)
 
 
-# What rules 2 made of the names in a folder.
+# The rest guesses a split from the names in a folder, as rules 2 did.
 
 ROLES = {
     **dict.fromkeys("train training trn".split(), "train"),  # noqa: SIM905

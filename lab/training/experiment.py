@@ -23,7 +23,7 @@ from model import GPTConfig
 from settings import MODEL, Settings
 
 MOST_TOKENS = 2**27  # in one update, whose inputs and targets are drawn all at once
-# The probe `order` has other names for these.
+# These are the values of scramble, each with the name that the probe `order` gives that reordering.
 VARIANTS = {"words": "shuffle", "sentences": "sentence", "reverse": "reverse"}
 
 

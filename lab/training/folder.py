@@ -185,10 +185,8 @@ def check_resumable(saved: Checkpoint, settings: Settings, source: Checkpoint | 
         try:
             corpus = load_text(settings, source)
         except UserError:
-            if (settings.data, settings.first_data) == (
-                old.data,
-                old.first_data,
-            ):  # a finished run can do without its text
+            # A finished run can do without its text.
+            if (settings.data, settings.first_data) == (old.data, old.first_data):
                 return
             raise
         check_text(saved, settings, corpus)

@@ -238,7 +238,7 @@ class Run:
 
 @contextmanager
 def open_run(settings: Settings) -> Iterator[Run | None]:
-    """Lock the folder, find any checkpoint, and check everything. None if there is nothing to train."""
+    """Lock the folder, find any checkpoint, and check everything. Yield None if there is nothing to train."""
     with plugged_in(settings.plugin), out_of_memory(MEMORY_ADVICE), ExitStack() as stack:
         device = stack.enter_context(using_device(settings.device))
         world = stack.enter_context(World(device))

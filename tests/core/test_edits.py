@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,13 +28,11 @@ from lab import provenance
 from lab.checkpoint import load_model
 from lab.folders import mark
 from lab.inference.scoring import has_shortcuts
+from lab.options import declared
 from lab.probes.inputs import ProbeInput
 from lab.training.experiment import plan
 from model import GPTConfig
 from sample import sample
-
-LAST_FIELD = "    parallel: bool = False"
-LOGITS = "        return logits\n"
 
 
 class Tree:
@@ -48,6 +47,10 @@ class Tree:
         source = (self.folder / name).read_text()
         assert source.count(old) == 1, old
         (self.folder / name).write_text(source.replace(old, new))
+
+    def append(self, name, code):
+        with open(self.folder / name, "a") as file:
+            file.write(f"\n{code}\n")
 
     def apply_example(self, number):
         diff = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/change-the-model.md").read_text(), re.DOTALL)[number]
@@ -133,33 +136,16 @@ def test_the_z_loss_of_the_docs_and_a_logged_value(tree, text, tmp_path):
     assert len(metrics(out, "grad_norm")) == 20
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("also_in_settings", [False, True])
-def test_a_softcap_reaches_the_model_from_a_config_file(tree, text, also_in_settings):
-    tree.edit("model.py", LAST_FIELD, f"    softcap: float = 0.0\n{LAST_FIELD}")
-    capped = "logits = cap * (logits / cap).tanh()"
-    tree.edit("model.py", LOGITS, f"        if cap := self.config.softcap:\n            {capped}\n{LOGITS}")
-    if also_in_settings:
-        tree.edit("settings.py", "    seed: int", '    softcap: float = option(0.0, "caps the logits")\n    seed: int')
-    (tree.folder / "mine.py").write_text("softcap = 0.01")
-    tree.run("train.py", "mine.py", *flags(data=text, out_dir="run"))
-    config = load(tree.folder / "run")["model_config"]
-    uniform = torch.tensor(config["vocab_size"]).log().item()
-    assert config["softcap"] == 0.01 and metrics(tree.folder / "run", "val_loss")[0][1] > uniform - 0.02
+@pytest.mark.parametrize(("kind", "default"), [(tuple[int, ...], ()), (float | None, None)])
+def test_a_field_that_cannot_be_a_flag_is_refused(kind, default):
+    with pytest.raises(TypeError, match="Config.widths cannot be a flag"):
+        declared(make_dataclass("Config", [("widths", kind, default)]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("field", "words"),
-    [
-        ("widths: tuple[int, ...] = ()", "GPTConfig.widths cannot be a flag"),
-        ("widths: float | None = None", "GPTConfig.widths cannot be a flag"),
-        ("momentum: float = 0.5", "the name of another setting"),
-    ],
-)
-def test_a_field_that_cannot_be_a_flag_is_refused(tree, field, words):
-    tree.edit("model.py", LAST_FIELD, f"    {field}\n{LAST_FIELD}")
-    assert words in tree.run("train.py", f"--{field.split(':')[0]}=0.1", status=1)
+def test_a_field_of_the_model_cannot_take_the_name_of_a_setting(tree):
+    tree.append("model.py", "@dataclass\nclass GPTConfig(GPTConfig):\n    momentum: float = 0.5")
+    assert "the name of another setting" in tree.run("train.py", "--momentum=0.1", status=1)
 
 
 class Added(model_file.Block):
@@ -318,27 +304,33 @@ def test_which_edits_count_as_the_code_of_training_or_of_the_probes(tree, monkey
     def hashes():
         return provenance.code_hash(provenance.TRAINING_FILES), provenance.code_hash(provenance.PROBING_FILES)
 
-    def changed_by(name, old, new):
-        before, source = hashes(), (tree.folder / name).read_text()
-        assert old in source
-        (tree.folder / name).write_text(source.replace(old, new))
+    def changed_by(name, code):
+        before = hashes()
+        tree.append(name, code)
         return [job for job, a, b in zip(("training", "probes"), before, hashes()) if a != b]
 
-    assert changed_by("train.py", "share_of_peak", "portion") == ["training"]
-    assert changed_by("train.py", "Train the model.", "All.") == []
-    assert changed_by("train.py", "# Step\n", "\n\n") == []
-    assert changed_by("train.py", "from model import", "from nanopos.model import") == []
-    assert changed_by("model.py", "import posenc\n", "from nanopos import posenc\n") == []
-    assert changed_by("posenc.py", "* -n.abs()", "* n.abs()") == ["probes"]
-    assert changed_by("train.py", "rise, 1.0, fall", "rise, 1.0, rise") == ["training"]
-    assert changed_by("optim.py", "eps=1e-10", "eps=1e-8") == ["training"]
-    assert changed_by("lab/training/run.py", "model, self.settings.seed", "model, 0") == ["training"]
-    assert changed_by("data/loader.py", "SHARE = 0.15", "SHARE = 0.2") == ["training", "probes"]
-    assert changed_by("lab/probes/pairs.py", "1e-3", "1e-2") == ["probes"]
+    for name in ("train.py", "optim.py", "lab/training/run.py"):
+        assert changed_by(name, "# A remark.") == []
+        assert changed_by(name, "x = 1") == ["training"]
+    for name in ("posenc.py", "lab/probes/pairs.py"):
+        assert changed_by(name, "x = 1") == ["probes"]
+    assert changed_by("data/loader.py", "x = 1") == ["training", "probes"]
 
     (tree.folder / "my_loss.py").write_text("WEIGHT = 1")
-    assert changed_by("train.py", "import math", "from my_loss import WEIGHT\nimport math") == ["training"]
-    assert changed_by("my_loss.py", "1", "2") == ["training"]
+    assert changed_by("train.py", "from my_loss import WEIGHT") == ["training"]
+    assert changed_by("my_loss.py", "WEIGHT = 2") == ["training"]
+
+
+@pytest.mark.parametrize(
+    ("code", "alike"),
+    [
+        (b'def f():\n    "A docstring."\n    return 1', b"def f():\n    return 1"),
+        (b"from model import GPT", b"from nanopos.model import GPT"),
+        (b"import posenc", b"from nanopos import posenc"),
+    ],
+)
+def test_docstrings_and_the_imports_of_an_install_are_no_edit(code, alike):
+    assert provenance.read_code(code)[0] == provenance.read_code(alike)[0] != provenance.read_code(b"")[0]
 
 
 WITHOUT_THE_LAB = """

@@ -43,8 +43,8 @@ def test_a_scaling_that_an_encoding_ignores_is_not_applicable(monkeypatch):
         Extension("yarn").apply(randomised("tilt"), 64)
 
 
-def test_two_encodings_presets_point_to_a_study():
-    assert "use ablate.py" in printed(read_settings, ["rope", "alibi"], {})
+def test_a_preset_that_replaces_an_encoding_is_not_silent():
+    assert "alibi" in printed(read_settings, ["rope", "alibi"], {})
     assert not printed(read_settings, ["rope", "gpu"], {})
 
 

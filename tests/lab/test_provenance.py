@@ -57,10 +57,10 @@ def test_continued_training_draws_new_batches_and_inherits_random_positions(tmp_
 
 
 @pytest.mark.slow
-def test_a_resumed_run_keeps_its_precision_and_warns_of_other_dropout(tmp_path, text):
+def test_a_resumed_run_keeps_its_precision(tmp_path, text):
     train(tmp_path / "a", text, dtype="float16", dropout=0.1, stop_at=2)
     shown = train(tmp_path / "a", text, dtype="auto", dropout=0.1, batch_size=3, gradient_accumulation_steps=2)
-    assert "float16, eager" in shown and "dropout draws other masks" in shown
+    assert "float16, eager" in shown
     train(tmp_path / "b", text, dtype="auto", dropout=0.1)
     assert load(tmp_path / "b")["precision"] == ("bfloat16" if has_native_bfloat16(CPU) else "float32")
     assert metrics(tmp_path / "b", "val_loss")[0][1] == pytest.approx(

@@ -83,12 +83,12 @@ def test_twenty_kills_end_in_identical_weights(tmp_path, text):
     out, rng, torn = tmp_path / "killed", random.Random(0), 0
     train(tmp_path / "whole", text, **settings)
     for kill in range(20):
-        for leftover in ("ckpt.pt.tmp", ".owner"):
+        for leftover in ("ckpt.pt.tmp", ".lock"):
             (out / leftover).unlink(missing_ok=True)
         lines, process = logged(out), start("train", *flags(out_dir=out, data=text, **settings))
         try:
             if kill % 5 == 0:  # from the moment that it starts to rewrite its folder
-                wait_for((out / ".owner").exists, process)
+                wait_for((out / ".lock").exists, process)
                 time.sleep(rng.uniform(0, 1.5))
             else:
                 wait_for(lambda lines=lines: logged(out) > lines, process)
