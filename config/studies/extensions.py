@@ -1,6 +1,6 @@
-# After study_challenge. The factors are fixed, so that a method's loss and its hits are those of one model.
+# Use this after study_challenge. The factors are fixed, so that a method's loss and its hits are those of one model.
 question = "Which extension method serves RoPE best at four times its training length?"
-arms = {"rope": {"posenc": "rope"}}
+arms = {"rope": {"posenc": "rope+canon"}}
 probes = ["length", "hits"]
 lengths = [128, 512]
 extend = [

@@ -1,7 +1,8 @@
-# Use this after study_challenge. It draws the README's figure.
+# Use this after study_challenge. It draws four arms of the leaderboard, under plain names.
 arms = {
-    "rotation by position (RoPE)": {"posenc": "rope"},
-    "a penalty for distance (ALiBi)": {"posenc": "alibi"},
-    "no encoding": {"posenc": "none"},
+    "rotation by position (RoPE)": {"posenc": "rope+canon"},
+    "a penalty for distance (ALiBi)": {"posenc": "alibi+canon"},
+    "no encoding": {"posenc": "canon"},
     "one local layer and one global layer": {"posenc": "rope:window=32+canon+ssmax/ssmax+harmonic+shift+canon"},
 }
+probes = ["length"]

@@ -1,4 +1,4 @@
-# After study_challenge, whose runs of RoPE it continues. Every update has 2,048 tokens.
+# Use this after study_challenge. It continues that study's runs of bare RoPE. Every update has 2,048 tokens.
 question = "Train short, then extend: what is best at four times the training length?"
 _long = {"block_size": 512, "batch_size": 4}
 _more = {"init_from": "out/study_challenge/rope", "max_iters": 200, "learning_rate": [0.002, 0.0075, 0.03]}

@@ -23,7 +23,6 @@ import posenc
 from data.tokenizer import ByteTokenizer
 from eval import evaluate
 from lab.checkpoint import load_model
-from lab.configs import read_config
 from lab.plugins import plugged_in
 from settings import Settings
 from train import train
@@ -59,7 +58,7 @@ def project(tmp_path, monkeypatch):
 
     for seed, name in enumerate(("my.txt", "other.txt")):
         (write_text(tmp_path / "drafts", 1, 20_000, seed) / "0.txt").rename(name)
-    for name in ("my_books", "lab", "stdlib"):
+    for name in ("my_books", "lab"):
         for path in write_text(Path(name), 40, 1000, seed=2).glob("*.txt"):
             path.rename(path.with_suffix(".py"))
     for name, code in zip(("my_task.py", "my_probe.py"), re.findall(r"(?s)```python\n(.*?)```", PAGES["tasks.md"])):
@@ -72,7 +71,7 @@ def project(tmp_path, monkeypatch):
 
 def arguments_of(command):
     """Return the module and the arguments that a command line runs."""
-    words = shlex.split(command.replace("$FAR", read_config("far")["posenc"]), comments=True)
+    words = shlex.split(command, comments=True)
     if words[0] == "make":
         recipe = re.search(rf"(?m)^{words[1]}:.*\n\t(.*)", MAKEFILE)[1]
         return arguments_of(recipe.replace("$(BIN)/", "")) if re.match(r"\S+python \w+\.py", recipe) else None

@@ -19,8 +19,6 @@ from lab.probes.statistics import subtract
 
 PAGES = ["README.md", "docs/results.md"]
 L = 128  # of the challenge
-FAR = read_config("far")["posenc"]
-PUBLISHED = "local_global+kerple"
 FOUR = ["t5", "rope", "alibi", "sinusoidal"]
 BUDGETS = [300, 1200, 4800]
 
@@ -93,16 +91,13 @@ def hits(study, arm, times=4, variant="plain"):
     return paired(by_document(study, arm, "hits", times * L, variant))
 
 
-def board(arm, times):
-    return seeds("leaderboard", arm, "length", times * L)
+def behind(study, arm, other, times=1, digits=2):
+    return paired(*(by_document(study, name, "length", times * L) for name in (arm, other)), digits)
 
 
-def rise(arm, times):
-    return mean(board(arm, times) - board(arm, 1))
-
-
-def behind(arm, times, other="far"):
-    return paired(*(by_document("leaderboard", name, "length", times * L) for name in (arm, other)), 3)
+def copy_gains(study, arm):
+    gains = seeds(study, arm, "validation", 0, "copy_gain")
+    return f"{gains.min():z.2f}–{gains.max():z.2f}"
 
 
 def budget(arm, updates, x=64):
@@ -122,23 +117,20 @@ def pythia(probe, x, variant="plain"):
     return rows("pythia", probe, x, variant)["value"].item()
 
 
+def encodings_table(study, arms):
+    for arm in arms:
+        at_1x = mean(seeds(study, arm, "length", L)) if arm == "rope" else behind(study, arm, "rope")
+        at_16x = [mean(seeds(study, arm, "length", 16 * L)), over_crop(study, arm, 16)]
+        others = paired(by_document(study, arm, "hits_other", 4 * L))
+        yield [re.sub(" without", "", arm), at_1x, *at_16x, hits(study, arm), others, copy_gains(study, arm)]
+
+
 def leaderboard_table():
-    for arm, own in read_config("leaderboard")["arms"].items():
-        losses = [(mean(board(arm, times), ".3f"), "" if arm == "far" else behind(arm, times)) for times in (1, 16)]
-        shuffled = paired(by_document("leaderboard", arm, "order", 1, "shuffle"))
-        name = re.sub(" with(out)?", "", arm)
-        yield [name, str(own["learning_rate"]), *losses[0], *losses[1], hits("leaderboard", arm), shuffled]
+    return encodings_table("leaderboard", read_config("leaderboard")["arms"])
 
 
-def leader_table():
-    columns = []
-    for study, arm in (("far/five", FAR), ("leaderboard", PUBLISHED), ("far/stdlib", FAR), ("far/sotu", FAR)):
-        losses = {times: by_document(study, arm, "length", times * L) for times in (1, 8, 16)}
-        has_rope = "rope" in read(f"{study}/results.csv").arm.values
-        at_1x = paired(losses[1], by_document(study, "rope", "length", L), 3) if has_rope else ""
-        falls = [paired(losses[16], losses[times], 3) for times in (1, 8)]
-        columns.append([at_1x, *falls, hits(study, arm), hits(study, arm, 16)])
-    return [["", *cells] for cells in zip(*columns)]
+def leaderboard_prose():
+    yield from (behind("leaderboard", f"far without {part}", "far", 16) for part in ("harmonic", "shift"))
 
 
 def methods_table():
@@ -192,17 +184,6 @@ def order_table():
             yield [name, arm, *losses, interval(costs[0]), mean(costs[1], "+.3f"), *shares]
 
 
-def recall_table():
-    for arm in read("recall/results.csv").arm.unique():
-        plain = [mean(seeds("recall", arm, "recall", x)) for x in (32, 64, 128, 256)]
-        methods = read("recall/results.csv").query("arm == @arm and probe == 'recall' and variant != 'chance'")
-        at_2x = methods[methods.x == 128].groupby("variant")["value"].mean().fillna(0)
-        best = at_2x.idxmax()
-        extended = [best, *(mean(seeds("recall", arm, "recall", x, best)) for x in (128, 256))]
-        helps = at_2x[best] - at_2x["plain"] > 0.05
-        yield [arm, *plain, *(extended if helps else [""] * 3)]
-
-
 def pretrained_tables():
     for variant, name in (("shuffle", "words"), ("sentence", "sentences")):
         yield [name, *(one_model("gpt2", "order", x, variant) for x in (1, 8, 32, 64, 128))]
@@ -219,17 +200,6 @@ def nats(arm, x, other, other_x):
     return f"{math.log(published(arm, x) / published(other, other_x)):.2f}"
 
 
-def leaderboard_prose():
-    rates = list(map(str, sorted(read("leaderboard/rates.csv").learning_rate.unique())))
-    yield from (*rates, ",".join(rates))  # in the sentence, and in the command
-
-
-def leader_prose():
-    yield over_crop("far/64x", FAR, 64)
-    yield from (hits("far/64x", FAR, times) for times in (32, 64))
-    yield one_model("prose", "hits", 4 * L)
-
-
 def validation(arm):
     return seeds("budget", f"{arm} max_iters=4800", "validation", 0, "loss")
 
@@ -244,8 +214,6 @@ def budget_prose():
     yield interval(budget("none", 4800) - budget("rope", 4800) - budget("none", 1200) + budget("rope", 1200))
     yield mean(read_out("readout"), ".1f")
     yield mean(read_out("chance"), ".0f")
-    half, interleaved = (seeds("layout", arm, "length", 64) for arm in ("sinusoidal:layout=half", "sinusoidal"))
-    yield interval(half - interleaved)
 
 
 def order_prose():
@@ -254,17 +222,6 @@ def order_prose():
 
 def papers_prose():
     """A group for each row of the comparison that has figures: the published ones, and then ours."""
-    yield from (nats(arm, 1012, arm, 512) for arm in ("sinusoidal", "rope"))
-    yield from (rise(arm, 2) for arm in ("sinusoidal", "rope"))
-
-    yield nats("sinusoidal", 3512, "rope", 3512)
-    yield from (mean(board("sinusoidal", times) - board("rope", times)) for times in (8, 1))
-
-    yield nats("t5", 3512, "t5", 512)
-    yield rise("t5", 8)
-
-    yield over_crop("leaderboard", "alibi", 4)
-
     press = [published(arm, 512) for arm in FOUR]
     yield f"{math.log(max(press) / min(press)):.2f}"
 
@@ -296,8 +253,7 @@ def findings_prose():
     yield from (mean(order(arm, "causal", "none", "pairs", 1, "exchange"), ".0%") for arm in ("none", "rope"))
     yield mean(order("rope", "causal", "words") - order("rope", "causal", "none"))
 
-    yield rise("rope", 16)
-    yield mean(board("far", 1) - board("far", 16))
+    yield from (over_crop("leaderboard", arm, 16) for arm in ("rope", "alibi", "far"))
 
     yield spread(300)
     yield spread(4800)
@@ -306,10 +262,8 @@ def findings_prose():
 # Where each figure belongs, by heading. No other section may have any.
 TABLES = {
     "The leaderboard": leaderboard_table,
-    "How far the leader reaches": leader_table,
     "Extension methods": methods_table,
     "Train short, then extend": train_short_table,
-    "Where the synthetic task ranks them otherwise": recall_table,
     "Does the ranking last?": budget_table,
     "Why does having no encoding cost so much?": nope_table,
     "What is word order worth?": order_table,
@@ -319,7 +273,6 @@ PROSE = {
     "nanopos": first_run_prose,
     "What it finds": findings_prose,
     "The leaderboard": leaderboard_prose,
-    "How far the leader reaches": leader_prose,
     "Does the ranking last?": budget_prose,
     "What is word order worth?": order_prose,
     "Beside the published results": papers_prose,
@@ -393,15 +346,11 @@ def test_every_duration_stands_beside_its_command():
     assert sorted(found) == sorted((row.command, str(row.minutes)) for row in read("times.csv").itertuples())
 
 
-def test_each_arm_of_the_leaderboard_has_its_best_rate():
-    tuning = read("leaderboard/rates.csv").query("probe == 'tuning' and seed == 100")
-    tuning = tuning.assign(arm=tuning.arm.str.replace(" learning_rate=.*", "", regex=True))
-    best = tuning.sort_values("value").groupby("arm").learning_rate.first().to_dict()
-    arms = read_config("leaderboard")["arms"]
-    assert best == {arm: own["learning_rate"] for arm, own in arms.items()} and arms["far"]["posenc"] == FAR
-    assert best == read("leaderboard/results.csv").groupby("arm").learning_rate.first().to_dict()
-    recipe = {"learning_rate": read_config("challenge")["learning_rate"]}
-    assert all(recipe | own in arms.values() for own in read_config("overview")["arms"].values())
+def test_the_presets_agree_on_the_leader():
+    leader = read_config("far")["posenc"]
+    assert read_config("leaderboard")["arms"]["far"] == {"posenc": leader}
+    assert leader in read_config("study_challenge")["posenc"]
+    assert all(own in read_config("leaderboard")["arms"].values() for own in read_config("overview")["arms"].values())
 
 
 def test_the_readme_gives_the_sizes_of_the_code():
