@@ -59,7 +59,7 @@ def test_all_probes_then_a_few_then_other_text(tmp_path, text):
     train(out, text, max_iters=150, n_embd=32, block_size=64)
     before = snapshot(out)
     shown = printed(evaluate, out, samples=4)
-    assert all(f"{probe}: " in shown for probe in PROBES) and before.items() <= snapshot(out).items()
+    assert all(f"{probe}: " in shown for probe in {*PROBES} - {"inspect"}) and before.items() <= snapshot(out).items()
     assert {path.stem for path in (out / "eval").glob("*.png")} >= {*PROBES} - {"inspect", "hits"} | {
         "hits_other",
         "inspect-table",

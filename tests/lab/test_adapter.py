@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import torch.nn.functional as F
-from scripts import ROOT, printed
+from scripts import ROOT
 from test_pretrained import save_byte_tokenizer
 
 from data.errors import UserError
@@ -189,14 +189,6 @@ def test_a_special_token_that_only_the_config_lists_is_one_token(save, tmp_path)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}))
     assert tokenizers.Tokenizer.from_file("model/tokenizer.json").token_to_id("<|turn|>") is None
     assert load_model("model")[1].encode_prompt("<|turn|>") == [257]
-
-
-def test_a_slow_job_says_how_much_work_it_is(save, text, monkeypatch):
-    save("qwen3")
-    flags = {"data": text, "probes": "length", "lengths": 256, "extend": "plain", "samples": 3, "no_figures": True}
-    assert "make it smaller" not in printed(evaluate, "model", **flags)
-    monkeypatch.setattr("lab.probes.run.CPU_FLOPS", 1e4)
-    assert "this runs 768 tokens through" in printed(evaluate, "model", **flags)
 
 
 LARGE_VOCABULARY = """

@@ -32,7 +32,7 @@ MANUAL = "\n".join(PAGES.values())
 MAKEFILE = (ROOT / "Makefile").read_text()
 STEP = re.compile(r"```python\n(?P<code>(?s:.*?))```|^ *(?P<command>(?:python|torchrun|make|nanopos) .*)", re.MULTILINE)
 LARGEST = {"n_layer": 2, "n_head": 2, "n_embd": 16, "batch_size": 2, "gradient_accumulation_steps": 1, "max_iters": 2}
-LARGEST |= {"eval_tokens": 1024, "vocab_size": 1024}
+LARGEST |= {"eval_tokens": 1024, "vocab_size": 1024, "first_iters": 1}
 
 
 @pytest.fixture

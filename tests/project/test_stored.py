@@ -85,4 +85,5 @@ def test_a_stored_study_goes_on_with_no_flag(stored):
     rows = pd.read_csv("out/study/results.csv")
     assert "an earlier version of nanopos trained 4 of these runs" in printed(ablate, **stored["study_flags"])
     assert {path: path.read_bytes() for path in Path("out/study").rglob("ckpt.pt")} == weights
-    pd.testing.assert_frame_equal(pd.read_csv("out/study/results.csv")[rows.columns], rows, atol=1e-4)
+    now = pd.read_csv("out/study/results.csv").query("variant != 'copy_gain'")  # earlier versions wrote no such row
+    pd.testing.assert_frame_equal(now[rows.columns].reset_index(drop=True), rows, atol=1e-4)

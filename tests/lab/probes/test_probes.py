@@ -245,7 +245,7 @@ def test_score_by_distance():
 @pytest.mark.parametrize(
     ("name", "drawn"),
     [
-        pytest.param("learned", "attention similarity table terms", marks=pytest.mark.slow),
+        pytest.param("learned", "attention similarity table", marks=pytest.mark.slow),
         pytest.param("fox", "attention score", marks=pytest.mark.slow),
         pytest.param("learned+alibi/ssmax", "attention score similarity table", marks=pytest.mark.slow),
         ("none", "attention"),
@@ -255,7 +255,7 @@ def test_inspect_draws_what_applies(tmp_path, name, drawn):
     rows = list(inspect(replace(probe_input(name, samples=1), folder=tmp_path)))
     for pattern in ("*.png", "*.pdf"):
         assert sorted(path.stem.removeprefix("inspect-") for path in tmp_path.glob(pattern)) == drawn.split()
-    assert rows and all(row.note and row.variant not in drawn for row in rows)
+    assert {row.variant for row in rows if row.note} == {"attention", "score", "table"} - set(drawn.split())
 
 
 def test_every_length_up_to_the_reach_fits_its_span():
