@@ -133,6 +133,18 @@ def leaderboard_prose():
     yield from (behind("leaderboard", f"far without {part}", "far", 16) for part in ("harmonic", "shift"))
 
 
+def prose_table():
+    def bits(arm):
+        return seeds("prose", arm, "validation", 0, "bpb")
+
+    control = "far, prose alone"
+    for arm in read_config("study_prose")["arms"]:
+        per_byte = mean(bits(arm), ".3f") if arm == control else interval(bits(arm) - bits(control))
+        gains = [over_crop("prose", arm, 16, digits=3), hits("prose", arm), hits("prose", arm, 16)]
+        others = paired(by_document("prose", arm, "hits_other", 4 * L), digits=3)
+        yield [arm.partition(",")[0], per_byte, *gains, others, copy_gains("prose", arm)]
+
+
 def methods_table():
     for method in ["plain", *read_config("extensions")["extend"]]:
         yield [method, over_crop("extensions", "rope", 4, method), hits("extensions", "rope", 4, method)]
@@ -262,6 +274,7 @@ def findings_prose():
 # Where each figure belongs, by heading. No other section may have any.
 TABLES = {
     "The leaderboard": leaderboard_table,
+    "Far context on prose": prose_table,
     "Extension methods": methods_table,
     "Train short, then extend": train_short_table,
     "Does the ranking last?": budget_table,
