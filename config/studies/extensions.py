@@ -1,6 +1,6 @@
 # Use this after study_challenge. The factors are fixed, so that a method's loss and its hits are those of one model.
 question = "Which extension method serves RoPE best at four times its training length?"
-arms = {"rope": {"posenc": "rope+canon"}}
+arms = {"rope": {"posenc": "rope"}}
 probes = ["length", "hits"]
 lengths = [128, 512]
 extend = [

@@ -89,7 +89,7 @@ def test_all_probes_then_a_few_then_other_text(tmp_path, text):
     assert third["length", "plain", 512]["value"] and "can supply is 519" in third["length", "plain", 1024]["note"]
     assert len(list(out.glob("eval/other-*/eval.json"))) == 1
     assert rows_of((out / "eval/eval.json").read_text()) == stored
-    with pytest.raises(UserError, match="1,559"):
+    with pytest.raises(UserError, match="can supply 1,559"):
         evaluate(out, lengths=[5000])
 
 

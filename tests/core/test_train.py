@@ -204,7 +204,7 @@ def test_a_signal_saves_and_a_second_run_is_refused(tmp_path, text, number):
     try:
         wait_for(lambda: logged(tmp_path) > 2, process)
         if number == signal.SIGINT:
-            with pytest.raises(UserError, match="in use"):
+            with pytest.raises(UserError, match="in use by another process"):
                 train(tmp_path, text, max_iters=10**6)
         wait_for((tmp_path / "ckpt.pt.tmp").exists, process)  # inside a save
     finally:

@@ -145,7 +145,7 @@ def test_a_scaffolded_run_resumes_exactly_and_ends_as_a_plain_model(tmp_path, te
     settings = {"scaffold": 0.5, "dropout": 0.1, "eval_tokens": 10**6}
     train(whole, text, **settings)
     train(paused, text, stop_at=6, **settings)
-    assert "scaffold" in printed(evaluate, paused, text="a dog")
+    assert "still relied on its scaffold" in printed(evaluate, paused, text="a dog")
     train(paused, text, **settings)
     assert same_weights(whole, paused) and not same_weights(whole, trained)
     assert load(whole)["model"].keys() == load(trained)["model"].keys()
