@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lab.inference.scoring import position_ids
@@ -27,13 +26,6 @@ def position_table(model: GPT, length: int) -> Tensor | None:
     q, _ = encoding.rotate(ones, ones, pos, 0)
     turned = q[0, 0].float().cpu()
     return None if bool((turned == turned[0]).all()) else turned
-
-
-def similarity_by_offset(table: Tensor) -> Tensor:
-    """Return the mean cosine similarity of two rows, for each offset up to half the table."""
-    rows = F.normalize(table, dim=-1)
-    cosines = rows @ rows.T
-    return torch.stack([cosines.diagonal(offset).mean() for offset in range(len(table) // 2)])
 
 
 def score_by_distance(model: GPT, length: int) -> Tensor:

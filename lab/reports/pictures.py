@@ -18,7 +18,6 @@ from lab.probes.inspect import (
     position_table,
     score_by_distance,
     shown_layers,
-    similarity_by_offset,
 )
 from lab.probes.rows import Row
 from lab.probes.text import as_documents, token_names
@@ -50,9 +49,6 @@ def inspect(probe: ProbeInput) -> Iterator[Row]:
             )
             title = "Position embeddings" if model.posenc.uses("embed") else "An all-ones query after rotation"
             axes.set(title=title, xlabel="position", ylabel="channel")
-        with figure(folder / "inspect-similarity.png") as (_, [[axes]]):
-            axes.plot(similarity_by_offset(table).numpy())
-            axes.set(title="Similarity of two positions", xlabel="offset", ylabel="mean cosine similarity")
 
     scores = score_by_distance(model, int(min(4 * L, model.posenc.max_length)))
     if scores.any():

@@ -228,7 +228,7 @@ def add_training(page: Document, study: Study, arms: list[Arm]) -> None:
         page.heading("The encoding and the attention of each arm's first seed")
         page.paragraphs(
             "Where they apply, these show the mean attention weight by distance, what the encoding does to the score "
-            "of an equal query and key, how alike the vectors of two positions are, and those vectors themselves."
+            "of an equal query and key, and the vector of each position."
         )
         for arm in arms:
             for job in [job for job in arm.jobs if job.weights and not flags_of(job)][:1]:

@@ -245,9 +245,9 @@ def test_score_by_distance():
 @pytest.mark.parametrize(
     ("name", "drawn"),
     [
-        pytest.param("learned", "attention similarity table", marks=pytest.mark.slow),
+        pytest.param("learned", "attention table", marks=pytest.mark.slow),
         pytest.param("fox", "attention score", marks=pytest.mark.slow),
-        pytest.param("learned+alibi/ssmax", "attention score similarity table", marks=pytest.mark.slow),
+        pytest.param("learned+alibi/ssmax", "attention score table", marks=pytest.mark.slow),
         ("none", "attention"),
     ],
 )
