@@ -69,7 +69,7 @@ class Examples:
         refuse_too_long(drawn, length)
         batch = np.zeros((max(map(len, drawn)), count, length), np.int64)
         batch[1] = IGNORE
-        batch[2:] = np.arange(length)  # for an example that gives no positions, beside others that do
+        batch[2:] = np.arange(length)  # an example with no position ids of its own gets consecutive ones
         for row, window in enumerate(drawn):
             batch[: len(window), row, : len(window[0])] = window
             batch[2:, row, len(window[0]) :] = 0
@@ -93,7 +93,9 @@ class Examples:
     def without(self, trained: Iterable[Split], notes: list[str]) -> tuple["Examples", HeldOut]:
         """Leave out the held-out examples whose answers were trained on. Return the rest, also as documents."""
         windows = [window for _, window in self.val]
-        is_shared = shared_tokens(as_documents(windows, self.tokenizer), () if self.name else trained)
+        if self.name:  # a task's examples are all made afresh, so none is left out
+            return self, HeldOut(as_documents(windows, self.tokenizer), self.tokenizer.eot)
+        is_shared = shared_tokens(as_documents(windows, self.tokenizer), trained)
         ends = np.cumsum([1 + len(inputs) for inputs, *_ in windows])
         # The eot that ends an answer is not counted.
         answer_lengths = [np.sum(targets != IGNORE) - 1 for _, targets, *_ in windows]

@@ -30,7 +30,7 @@ TEXT_OPTIONS = ("data", "text_key", "answer_key", "text_encoding", "separator", 
 @dataclass
 class ProbedText:
     held_out: HeldOut
-    trained: list[Split] = field(default_factory=list)  # all that the model and its sources are known to have seen
+    trained: list[Split] = field(default_factory=list)  # the model and its sources are known to have seen these
     name: str = ""  # it names the folder of the results, and is empty for the run's own validation set
     training: Split | None = None  # the rest of the same text, if this is the run's own validation set
     synthetic: bool = False
@@ -44,14 +44,15 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
     if (options.separator or options.join) and not options.data:
         raise UserError("--separator and --join apply to --data. A run's own text is read as it was in training.")
     given = {key: value for key in TEXT_OPTIONS if (value := getattr(options, key))}
-    settings = Settings.from_stored(saved["settings"]) if "settings" in saved else Settings()
-    own = find_text(saved, tokenizer, run, **given) if "settings" in saved else None
-    if given and "settings" in saved:
-        own = own or find_text(saved, tokenizer, run)
-    if "settings" in saved and options.runs_probes and not (options.data or own):
-        if settings.data.startswith("task:") and settings.data.removeprefix("task:") not in TASKS:
-            raise UserError(f"the run was trained on {settings.data}. Give the file that registers it as --plugin.")
-        raise UserError(f"the run was trained on {settings.data}, which has changed or is gone. Give it as --data.")
+    is_pretrained = "settings" not in saved
+    settings = Settings() if is_pretrained else Settings.from_stored(saved["settings"])
+    own = None
+    if not is_pretrained:
+        own = find_text(saved, tokenizer, run, **given)
+        if given and not own:  # the options may describe other text, with the run's own still in its place
+            own = find_text(saved, tokenizer, run)
+        if options.runs_probes and not (options.data or own):
+            raise missing_text(settings.data)
     trained = list(training_texts(saved, tokenizer, run, own))
 
     if not options.runs_probes:
@@ -59,7 +60,7 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
     asked = replace(settings, **given)
     if options.data:  # other text has answers only if the user says so
         asked = replace(asked, answer_key=options.answer_key)
-    if "settings" not in saved and asked.data == settings.data:  # a pretrained model gets a trained one's targets
+    if is_pretrained and asked.data == settings.data:  # on the default text, it gets the targets of a default run
         return ProbedText(open_text(asked, tokenizer).val)
     if options.data:
         other = open_text(replace(asked, val_data="", rules=RULES), tokenizer, held_out=True)
@@ -71,6 +72,12 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
         notice(f"{asked.data} is the text that this model was trained on, so only its validation set is read")
     assert own
     return ProbedText(own.val, trained, "", own.train, settings.data == "recall", own.examples)
+
+
+def missing_text(data: str) -> UserError:
+    if data.startswith("task:") and data.removeprefix("task:") not in TASKS:
+        return UserError(f"the run was trained on {data}. Give the file that registers it as --plugin.")
+    return UserError(f"the run was trained on {data}, which has changed or is gone. Give it as --data.")
 
 
 def is_training_text(other: Corpus, own: Corpus, asked: Settings) -> bool:

@@ -367,6 +367,7 @@ def test_the_presets_agree_on_the_leader():
     leader = read_config("far")["posenc"]
     assert read_config("leaderboard")["arms"]["far"] == {"posenc": leader}
     assert leader in read_config("study_challenge")["posenc"]
+    assert read_config("study_prose")["arms"]["far"] == {"posenc": leader}
     assert all(own in read_config("leaderboard")["arms"].values() for own in read_config("overview")["arms"].values())
 
 
