@@ -100,7 +100,7 @@ def evaluate_one(run: LoadedRun, options: EvalOptions, device: torch.device) -> 
         rows = []
         for new_rows in run_probes(run, [run], options, folder):
             rows += new_rows
-            # At once, so that an interruption loses little.
+            # Each probe's rows are saved as it ends, so that an interruption loses little.
             all_rows = add_results(folder, new_rows, run.identity)
         show_texts(run, rows, options, folder)
         if not options.no_figures:
@@ -135,7 +135,7 @@ def evaluate_several(runs: list[LoadedRun], options: EvalOptions, device: torch.
         for run, label in zip(runs, short_names(runs)):
             notice(f"probing {run.name}")
             own_folder = folder / folder_name(label)
-            with borrowed(run.model, device):  # and then back to the CPU, to make room for the next
+            with borrowed(run.model, device):  # it returns to the CPU afterwards, to make room for the next
                 batches = run_probes(run, runs, options, own_folder)
                 rows_by_run.append([row for batch in batches for row in batch])
                 show_texts(run, rows_by_run[-1], options, own_folder)

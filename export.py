@@ -122,7 +122,8 @@ def write_model(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
     if not files:
         convert_tokenizer(tokenizer).save_pretrained(folder)
     for name, text in (files and files | {"tokenizer.json": tokenizer.state()["json"]}).items():
-        if not re.fullmatch(r"(additional_chat_templates/)?\w[\w.-]*\.(json|jinja)", name):  # a checkpoint holds these
+        # The names come from a checkpoint, which may be someone else's.
+        if not re.fullmatch(r"(additional_chat_templates/)?\w[\w.-]*\.(json|jinja)", name):
             raise UserError(f"the tokenizer of this run has a file with the unsafe name {name!r}.")
         write_text(folder / name, text)
     written = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -162,7 +163,7 @@ def convert_tokenizer(ours: Tokenizer) -> Any:
         theirs = tokenizers.Tokenizer.from_str(ours.state()["json"])
     elif isinstance(ours, CharTokenizer):
         ids = {char: i for i, char in enumerate(ours.chars)}
-        # With an unknown token that it lacks, another character is an error. With none, it would be dropped.
+        # Naming an unknown token that the vocabulary lacks makes a new character an error, and not a silent gap.
         theirs = tokenizers.Tokenizer(models.BPE(ids, [], unk_token="for a character outside the char vocabulary"))
         theirs.decoder = decoders.Fuse()
     else:  # the tokens are bytes, and any merges of them
@@ -175,7 +176,7 @@ def convert_tokenizer(ours: Tokenizer) -> Any:
         as_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         theirs.pre_tokenizer = pre_tokenizers.Sequence([words, as_letters])
         theirs.decoder = decoders.ByteLevel()
-    eot = theirs.id_to_token(ours.eot) or "<|endoftext|>"  # which then gets the next id, as in ours
+    eot = theirs.id_to_token(ours.eot) or "<|endoftext|>"  # a new token gets the next id, which is that of our eot
     # Its name in a text is ordinary text, as in ours. But lm-eval encodes it, which too few characters cannot.
     can_spell = not isinstance(ours, CharTokenizer) or set(eot) <= set(ours.chars)
     return PreTrainedTokenizerFast(

@@ -88,7 +88,7 @@ class Cache(dict[object, Tensor]):
 
 
 class Attention(nn.Module):
-    flex = False  # whether a compiled step uses flex_attention
+    flex = False  # it is True if a compiled step uses flex_attention
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()

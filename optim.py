@@ -28,8 +28,8 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
             bound = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
             x = x * bound.rsqrt()
             gram = gram / bound
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G G
-        x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + that times x
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # this is b G + c G G, for the Gram matrix G
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # this is a x + polynomial @ x
     return x
 
 
@@ -80,7 +80,8 @@ class Muon(torch.optim.Optimizer):
             state["momentum"] = torch.zeros_like(weight)
         grad = weight.grad
         if self.found_inf is not None:
-            grad = torch.where(self.found_inf.bool(), state["momentum"], grad)  # which leaves the mean as it is
+            # A skipped update then leaves the momentum as it is.
+            grad = torch.where(self.found_inf.bool(), state["momentum"], grad)
         state["momentum"].lerp_(grad, 1 - momentum)
         return grad.lerp(state["momentum"], momentum)
 

@@ -74,7 +74,7 @@ class Encoding(nn.Module):
     lr_scale = 1.0  # the learning rate of its parameters, as a multiple of the token embeddings'
     max_length = math.inf  # positions from here on are undefined
     slow_to_compile = False  # True where a loop over the text is unrolled; compile=auto then leaves it eager
-    lookback = 0  # how many earlier tokens `mix_input` and `mix_keys` need; the cache keeps them
+    lookback = 0  # `mix_input` and `mix_keys` need this many earlier tokens, and the cache keeps them
     attention_window = 0  # the option `window`, which any encoding takes: a query sees this many latest keys
 
     def __init__(self, shape: Shape, **options: Any) -> None:
@@ -381,12 +381,12 @@ class Rope(Scalable):
     skip_every: int = 0  # every n-th layer gets no encoding (Yang et al. 2025)
     rerope: int = 0  # ReRoPE: distances above this count as this (Su 2023)
     selfextend: int = 0  # Self-Extend: from this distance on, positions count in groups (Jin et al. 2024)
-    group: int = 1  # the size of those
-    train_length: int = 0  # the L of yarn and llama3; block_size by default
-    yarn_fast: float = 32.0  # the ends of its ramp, in turns within train_length
+    group: int = 1  # each of Self-Extend's groups has this many positions
+    train_length: int = 0  # yarn and llama3 take this as the training length; it is block_size by default
+    yarn_fast: float = 32.0  # this and the next are the ends of YaRN's ramp, in turns within train_length
     yarn_slow: float = 1.0
     yarn_truncate: bool = True  # the ramp starts and ends on whole pairs
-    yarn_gain: float = 0.0  # on each of q and k; 0.1 ln(factor) + 1 by default
+    yarn_gain: float = 0.0  # YaRN multiplies q and k by this, which is 0.1 ln(factor) + 1 by default
     llama3_fast: float = 4.0
     llama3_slow: float = 1.0
 
@@ -775,8 +775,10 @@ class Inkling(Encoding):
     relative = True
     causal_only = True
     lr_scale = 0.1  # W sums over the model's width
-    rank: int = 16  # profiles
-    extent: int = 0  # by default the window, or else L / 2 up to Inkling's 1024, so that training meets the 0 beyond
+    rank: int = 16  # each layer learns this many profiles over distance
+    # A profile covers this many distances: by default the window, or else L / 2 and at most 1024, so that training also
+    # sees distances beyond it.
+    extent: int = 0
 
     def setup(self) -> None:
         require(self.rank > 0, "inkling:rank must be at least 1")
@@ -790,7 +792,8 @@ class Inkling(Encoding):
 
     def bias(self, c: Chunk, layer: int) -> Tensor:
         assert c.state is not None
-        by_distance = c.state[:, :, -c.q.size(2) :] @ F.pad(self.profiles[layer].float(), (0, 1))  # the last is beyond
+        # The added column of zeros serves all distances beyond the extent.
+        by_distance = c.state[:, :, -c.q.size(2) :] @ F.pad(self.profiles[layer].float(), (0, 1))
         return by_distance.gather(-1, c.distance.clamp(0, self.extent).expand(*c.q.shape[:3], -1))
 
 
@@ -894,11 +897,13 @@ class StickBreaking(Encoding):
 
     def score(self, c: Chunk, layer: int) -> Tensor:
         T, S = c.q.size(2), c.k.size(2)
-        n = torch.arange(S - T, S, device=c.q.device)[:, None] - torch.arange(S, device=c.q.device)  # in tokens
+        # The distances count tokens, whatever their position ids.
+        n = torch.arange(S - T, S, device=c.q.device)[:, None] - torch.arange(S, device=c.q.device)
         takes = (n > 0) & c.visible
         z = (c.q * (self.gain * self.shape.head_dim**-0.5)) @ c.k.mT
         log_passed = F.logsigmoid(-z) * takes  # ln of the share that each key leaves
-        log_left = log_passed.flip(-1).cumsum(-1).flip(-1)  # after it, and all nearer ones
+        # This is the ln of the share that is left after a key and all nearer ones.
+        log_left = log_passed.flip(-1).cumsum(-1).flip(-1)
         return torch.where(n == 0, log_left[..., :1], z + log_left)  # sigmoid(z) is e^z sigmoid(-z)
 
 

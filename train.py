@@ -97,7 +97,7 @@ def fit(run: Run) -> None:
     autocast = torch.autocast(device.type, run.dtype, enabled=run.dtype != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=run.dtype == torch.float16)
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
+        torch.set_float32_matmul_precision("high")  # this allows TF32
 
     # The optimizers: Muon for the blocks' matrices, and AdamW for every other parameter
     optimizers = make_optimizers(model, settings, run.dtype)
@@ -115,7 +115,7 @@ def fit(run: Run) -> None:
     wandb_run = run.begin(model)
 
     def log(metrics: Mapping[str, float | Tensor]) -> None:
-        line = run.record_metrics(metrics)  # in metrics.jsonl, with the update and the time
+        line = run.record_metrics(metrics)  # this adds the update and the time, and writes metrics.jsonl
         wandb_run.log(line)
 
     all_finite = torch.ones((), dtype=torch.bool, device=device)  # every loss and gradient so far
@@ -204,7 +204,7 @@ def train(*configs: str | Path, settings: Settings | None = None, **flags: Any) 
     """
     settings = settings or read_settings(configs, flags)
     with open_run(settings) as run:
-        if run:  # or else it is already finished
+        if run:  # there is no run if it is already finished or paused
             fit(run)
     return Path(settings.out_dir)
 

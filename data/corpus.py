@@ -66,7 +66,7 @@ class Corpus:
     val: HeldOut
     tokenizer: Tokenizer
     fingerprint: str  # a hash of both files and the tokenizer, so it is the same on any machine and under any path
-    notes: list[str]  # what the user is told on every run
+    notes: list[str]  # these are shown to the user on every run
     examples: Any = None  # the Examples of data/examples.py, where the text is prompts with answers
     first: "Corpus | None" = None  # the text of first_data, on which the first updates train
 

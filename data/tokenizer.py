@@ -102,7 +102,8 @@ class Tokenizer(ABC):
             piece = self.token_bytes(token)
             if piece and not has_begun:
                 has_begun = True
-                opening = self.decode([token]).encode()  # without the space that SentencePiece puts before a text
+                # Decoding drops the space that SentencePiece puts before a text.
+                opening = self.decode([token]).encode()
                 piece = opening if piece.endswith(opening) else piece
             yield decoder.decode(b"\n\n" if token == self.eot else piece)
         yield decoder.decode(b"", final=True)
@@ -131,7 +132,8 @@ class CharTokenizer(Tokenizer):
     def __init__(self, chars: str) -> None:
         super().__init__("char", [char.encode() for char in chars] + [b""], eot=len(chars))
         self.chars = chars
-        self._ids = np.full(sys.maxunicode + 1, self.eot, np.uint32)  # by code point; eot stands for "unknown"
+        # This maps each code point to its id, or to eot if it is unknown.
+        self._ids = np.full(sys.maxunicode + 1, self.eot, np.uint32)
         self._ids[_code_points(chars)] = np.arange(len(chars))
 
     def encode_piece(self, text: str, first: bool) -> Encoded:
@@ -296,7 +298,7 @@ def from_state(state: dict[str, Any]) -> Tokenizer:
     raise UserError(f"unknown kind of tokenizer {state.get('kind')!r}: a newer nanopos may read it")
 
 
-# Where each named tokenizer gets its vocabulary.
+# The functions below get the vocabulary of each named tokenizer.
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:

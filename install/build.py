@@ -13,8 +13,8 @@ SHIPPED = [
     *("model.py", "posenc.py", "tasks.py", "probes.py", "settings.py", "optim.py", "train.py", "sample.py"),
     *("eval.py", "ablate.py", "bench.py", "export.py"),
     *("config/**/*.py", "data/**/*.py", "lab/**/*.py"),
-    *("tests/conftest.py", "tests/models.py", "tests/core/test_contract.py"),  # for `nanopos contract`
-    "tests/lab/speed/test_gpu.py",  # for `nanopos bench --check`
+    *("tests/conftest.py", "tests/models.py", "tests/core/test_contract.py"),  # `nanopos contract` runs these
+    "tests/lab/speed/test_gpu.py",  # `nanopos bench --check` runs this
 ]
 
 

@@ -24,7 +24,8 @@ class Adapter(GPT):
         self.reason = reason
         self.embed = theirs.get_input_embeddings()
         self.mask_token = tokenizer.mask_token_id
-        self.ends = tokenizer("").input_ids if not causal else []  # such as [CLS] and [SEP], which go around a text
+        # These tokens, such as [CLS] and [SEP], go around a text.
+        self.ends = tokenizer("").input_ids if not causal else []
         n_ids = len(self.embed.weight) + (not causal)  # our masked models have the mask as one more id
         self.config = GPTConfig(n_ids, length - len(self.ends) - (0 if causal else OPEN_END), causal=causal)
         self.posenc = Encoding(self.config.shape)

@@ -42,7 +42,7 @@ def command(script: str, *arguments: object) -> str:
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Turn what is not a bug into one line and an exit status."""
-    atexit.register(gc.freeze)  # or Python spends most of a second at exit, collecting torch's objects
+    atexit.register(gc.freeze)  # collecting torch's objects at exit would take most of a second
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a console that is not UTF-8 must not end a run
@@ -122,7 +122,7 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """Return the given arguments by name. Dashes count as underscores, and a misspelt flag gets a suggestion."""
         words = []
-        switched = {}  # as in --json=True, which argparse would refuse
+        switched = {}  # argparse would refuse a switch with a value, as in --json=True
         for word in sys.argv[1:] if argv is None else argv:
             key, equals, value = word.partition("=")
             if key.startswith("--") and " " not in key:
@@ -146,7 +146,7 @@ def flag_form(item: Field[Any]) -> dict[str, Any]:
         return {"action": "store_true"}
     if item.metadata.get("words"):
         return form | {"nargs": "+"}
-    if item.type is bool or "true" in get_args(item.type):  # --bias is --bias=true
+    if item.type is bool or "true" in get_args(item.type):  # --bias alone means --bias=true
         return form | {"nargs": "?", "const": "true"}
     return form
 

@@ -19,7 +19,7 @@ USAGE = f"usage: nanopos {{{','.join(COMMANDS)}}} [arguments]\nEach has --help. 
 def main() -> None:
     name, *arguments = sys.argv[1:] or [""]
     if name in COMMANDS:
-        import_module(COMMANDS[name]).main(arguments)  # only now, since torch takes seconds
+        import_module(COMMANDS[name]).main(arguments)  # the import comes late, since loading torch takes seconds
     elif name in ("-h", "--help"):
         print(USAGE)
     else:

@@ -39,8 +39,8 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning large freed blocks to the system, which would cost page faults at every step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
-        libc.mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
+        libc.mallopt(-3, 32 << 20)  # this raises M_MMAP_THRESHOLD to its maximum
+        libc.mallopt(-1, 512 << 20)  # this raises M_TRIM_THRESHOLD
 
 
 def nvidia_gpus() -> list[str]:
@@ -52,7 +52,7 @@ def nvidia_gpus() -> list[str]:
     return re.findall(r"^GPU \d+: (.+) \(UUID", listing.stdout, re.MULTILINE)
 
 
-@cache  # so that it is said once
+@cache  # the warning is printed only once
 def warn_of_unusable_gpu() -> None:
     """Warn if the machine has a GPU that torch cannot use, since the run would silently be far slower."""
     is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

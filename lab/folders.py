@@ -42,7 +42,8 @@ def check_folder(folder: Path, command: str) -> None:
     """Refuse a folder that the command may not write to. Hidden files do not count, nor eval.py's own subfolders."""
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose another --out_dir.")
-    paths = sorted(folder.glob("[!.]*"))  # first, since another shard of a study may be starting at this moment
+    # The files are listed before the marker is read, since another shard of a study may be writing both now.
+    paths = sorted(folder.glob("[!.]*"))
     if is_own(folder, command):
         return
     for path in paths:
@@ -93,7 +94,8 @@ def drafting(folder: Path) -> Iterator[Path]:
         for name in set(names) - set(old_names):
             if old_names and (folder / name).exists():
                 raise UserError(f"{folder / name} is in the way of a new result. Move it, and run the command again.")
-        write_text(folder / MARKER, "\n".join([command, *old_names, *names]))  # in case the moves are interrupted
+        # The marker lists old and new files, in case the moves are interrupted.
+        write_text(folder / MARKER, "\n".join([command, *old_names, *names]))
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(folder / name)

@@ -126,4 +126,5 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "the plugin registers no encoding to test. It needs a line such as @posenc.register(NAME)."
                 )
             notice(f"testing {', '.join(names) or 'the built-in encodings'}")
-            run_tests("core/test_contract.py", f"--encodings={','.join(names)}", "-rfs")  # list failures and skips
+            # -rfs lists failures and skips.
+            run_tests("core/test_contract.py", f"--encodings={','.join(names)}", "-rfs")

@@ -245,7 +245,7 @@ def rope_spec(parameters: dict[str, Any], length: int) -> str:
     if kind in SCALINGS:
         options |= {"scaling": kind, "factor": rope["factor"], "train_length": train_length}
         options |= {ours: rope[key] for key, ours in SCALINGS[kind].items() if key in rope}
-    elif kind != "default":  # such as dynamic, whose frequencies follow the input's length
+    elif kind != "default":  # dynamic scaling is one of these: its frequencies follow the input's length
         raise ValueError(f"it has the RoPE type {kind}")
     return posenc.join_spec("rope", options)
 

@@ -70,12 +70,12 @@ def first_gradients(config: GPTConfig) -> str:
         torch.default_generator.manual_seed(0)
         model = GPT(config)
         parameters = [parameter for _, parameter in sorted(model.named_parameters())]
-        for parameter in parameters:  # or else its blocks would be the identity
+        for parameter in parameters:  # without this noise, new blocks would be the identity
             parameter.data.add_(torch.randn_like(parameter), alpha=0.05)
         tokens = fixed_tokens(min(config.block_size, 32), config.vocab_size)
         try:
             F.cross_entropy(model(tokens)[0].float(), tokens[0].roll(-1)).backward()
-        except Exception as error:  # as with a kernel for GPUs alone, which must still train
+        except Exception as error:  # a model with a kernel for GPUs alone fails here, and must still train
             notice(f"warning: the model fails on a CPU, so edits to it cannot be noticed: {error}")
     norms = [parameter.grad.norm() for parameter in parameters if parameter.grad is not None]
     return as_words([*norms, *(part.lr_scale for part in model.posenc.simple_parts)])

@@ -31,7 +31,7 @@ def split_option(spec: str, axis: str) -> tuple[float | None, str]:
     if math.isnan(value):
         return None, spec
     parts[place] = posenc.join_spec(wanted, options)
-    value = int(value) if value % 1 == 0 else value  # 10000, not 10000.0
+    value = int(value) if value % 1 == 0 else value  # a whole number is shown as 10000, and not as 10000.0
     return value, with_parts(spec, parts)
 
 

@@ -26,7 +26,7 @@ def choose_mode(asked: str) -> tuple[str, str]:
     if callers_run() and not callers_run().offline:  # wandb.login() returns False while a run is open
         return "online", "as the caller's run is"
     if own_mode != "online":
-        wandb.setup(wandb.Settings(mode="online"))  # or it would not look for a login
+        wandb.setup(wandb.Settings(mode="online"))  # in another mode, wandb would not look for a login
     if wandb.login(prompt=False, verify=False):
         return "online", "logged in"
     return "offline", "not logged in; after `wandb login`, `wandb sync` uploads the run"
@@ -99,7 +99,7 @@ class Tracker:
                     self.init("online", settings, folder, run_id, config)
                     why = self.run.url
                 except Exception as error:
-                    stop_service()  # or the failed attempt keeps the id in use
+                    stop_service()  # the failed attempt would otherwise keep the id in use
                     mode = "offline"
                     why = f"going online failed: {error}"
             if mode == "offline":

@@ -6,4 +6,5 @@ n_embd = 96
 block_size = 64
 eval_interval = 100
 eval_tokens = 24576
-probes = ["length", "position", "chunked", "order", "pairs", "recall", "decode", "inspect"]  # too small for hits
+# `hits` is left out, since these models are too small to learn to copy.
+probes = ["length", "position", "chunked", "order", "pairs", "recall", "decode", "inspect"]

@@ -4,7 +4,7 @@ posenc = [
     *("sinusoidal", "sinusoidal:layout=half", "learned", "none"),
     *("alibi", "t5", "kerple", "fire", "shaw", "cope", "fox"),
 ]
-n_layer = 2  # the size of config/studies/study.py
+n_layer = 2  # the model is as small as that of config/studies/study.py
 n_embd = 96
 block_size = 64
 eval_interval = 100

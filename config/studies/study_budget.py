@@ -1,7 +1,7 @@
 question = "Does the ranking of the encodings last as training grows?"
 posenc = ["rope", "alibi", "t5", "sinusoidal", "none"]
 max_iters = [300, 1200, 4800]
-n_layer = 2  # the size of config/studies/study.py
+n_layer = 2  # the model is as small as that of config/studies/study.py
 n_embd = 96
 block_size = 64
 eval_interval = 300

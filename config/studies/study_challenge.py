@@ -3,7 +3,7 @@ question = "The challenge: which encoding is best at the training length, and us
 # Every arm has canon, with which a model learns to copy early, so that its seeds agree. The last is config/far.py.
 posenc = ["rope+canon", "alibi+canon", "rope:window=32+canon+ssmax/ssmax+harmonic+shift+canon"]
 seed = [0, 1, 2]
-data = "code"  # the settings of config/challenge.py
+data = "code"  # the training settings are those of config/challenge.py
 val_share = 0.25
 block_size = 128
 n_layer = 2

@@ -1,7 +1,7 @@
 question = "How much does an encoding matter with and without the causal mask?"
 posenc = ["rope", "none"]
 objective = ["causal", "mlm"]
-n_layer = 2  # the size of config/studies/study.py
+n_layer = 2  # the model is as small as that of config/studies/study.py
 n_embd = 96
 block_size = 64
 eval_interval = 100

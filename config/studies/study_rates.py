@@ -1,6 +1,6 @@
 question = "Which learning rate suits each core encoding at the default size?"
 learning_rate = [0.01, 0.02, 0.04, 0.08]
-seed = 100  # not one that the other studies report
+seed = 100  # the other studies report other seeds, so tuning on this one does not favour them
 max_iters = 120
 eval_tokens = 8192
 probes = ["length"]

@@ -1,7 +1,7 @@
 question = "Which encodings use far context in real text, and how much does word order matter to them?"
 arms = {name: {"posenc": name} for name in ("rope", "alibi", "t5", "sinusoidal", "none")}
 arms["local_global"] = {"posenc": "rope:window=32/ssmax"}
-data = "code"  # the settings of config/reach.py
+data = "code"  # the training settings are those of config/reach.py
 scaffold = 0.4
 n_layer = 2
 n_embd = 160

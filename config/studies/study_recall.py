@@ -1,5 +1,5 @@
 question = "Which encodings and extension methods really reach past the training length?"
-data = "recall"  # the settings of config/recall.py
+data = "recall"  # the training settings are those of config/recall.py
 tokenizer = "char"
 n_layer = 2
 n_embd = 64

@@ -173,7 +173,7 @@ class Builder:
         return folder / (digest(tokenizer.state()) + ("-held-out" if self.held_out else ""))
 
     def build(self) -> Tokenizer:
-        self.notes = []  # from here on they are about the content, so the entry keeps them
+        self.notes = []  # later notes are about the content, so the cache entry stores them
         text, val_text = self.new_spool(), self.new_spool()
         if not self.tokens:
             self.read(self.files, text)

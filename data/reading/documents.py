@@ -26,7 +26,8 @@ FORMATS = {
     ".json": "json",
     ".arrow": "arrow",
 }
-TURN_KEYS = ("content", "value", "text", "message", "utterance", "parts")  # where a turn of a chat has its text
+# A turn of a chat has its text under one of these keys.
+TURN_KEYS = ("content", "value", "text", "message", "utterance", "parts")
 HEADER_ROWS = 20  # a table's header is among this many first lines
 parse_json = json.JSONDecoder(strict=False).decode  # it allows raw tabs in strings
 Document = Iterable[str]  # its text in blocks, so that a long one is never whole in memory

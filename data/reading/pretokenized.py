@@ -26,7 +26,7 @@ RAREST_GPT2_IDS = 49_152  # GPT-2's ids from here on occur in any long text, and
 LLMC_HEADER_BYTES = 1024
 LLMC_GPT2 = 20240520
 LLMC_LLAMA3 = 20240801
-Layout = tuple[int, np.dtype[Any]]  # where the ids start in a file, and their type
+Layout = tuple[int, np.dtype[Any]]  # a layout is the byte at which a file's ids start, and their type
 
 
 @dataclass
@@ -93,7 +93,8 @@ def find_tokens(files: list[Path]) -> TokenFiles | None:
     """Return the token files at the top level, if any. They win over the text that nanoGPT keeps beside them."""
     top_depth = min(len(path.parts) for path in files)
     top_files = [path for path in files if len(path.parts) == top_depth]
-    ending = "bin" if _named(top_files, "train|val", "bin") else "npy"  # not both, which would be copies
+    # A folder with both kinds would hold the same tokens twice.
+    ending = "bin" if _named(top_files, "train|val", "bin") else "npy"
     train = _named(top_files, "train", ending)
     val = _named(top_files, "val", ending)
     if train and not val:

@@ -128,5 +128,6 @@ def _numbered_parts(blocks: Iterable[str], pattern: re.Pattern[str], longest_mat
         text = text[end:]
     parts = pattern.split(text)
     if number or len(parts) > 1:
-        parts[-1] = parts[-1].removesuffix("\n")  # as a separator would have, so that a last copy is still exact
+        # A separator would have taken this line end too, so a last document that is a copy stays exact.
+        parts[-1] = parts[-1].removesuffix("\n")
     yield from enumerate(parts, start=number)

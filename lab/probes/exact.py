@@ -18,7 +18,7 @@ from lab.probes.inputs import ProbeInput, Spans
 from lab.probes.rows import Row
 from posenc import EncodingError, require
 
-DEPTHS = (0, 0.25, 0.5, 0.75, 1)  # how far into the text the key is planted
+DEPTHS = (0, 0.25, 0.5, 0.75, 1)  # the key is planted at these shares of the text
 NEEDLE = " The pass key is {key}. Remember it."
 QUESTION = " What is the pass key? The pass key is"
 

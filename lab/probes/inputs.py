@@ -94,9 +94,9 @@ class ProbeInput:
     batch_tokens: int = BATCH_TOKENS
     synthetic: bool = False  # True if the text is the synthetic recall task
     training: Split | None = None  # this is the training set, if the documents are its validation set
-    trained: Sequence[Split] = ()  # all that the model is known to have been trained on
+    trained: Sequence[Split] = ()  # the model is known to have been trained on these texts
     examples: Examples | None = None  # with a task's examples, `lengths` holds their sizes
-    folder: Path = Path()  # where pictures go
+    folder: Path = Path()  # pictures are saved here
     progress: Callable[[int], object] | None = None
     for_verdict: bool = False  # `far_model` explains this
 
@@ -118,7 +118,7 @@ class ProbeInput:
         for document, tokens in enumerate(self.documents):
             room = len(tokens) - length
             if room > 0:
-                # Shifted in each document, or else the content of a window would give its position away.
+                # Each document has its own shift, or else the content of a window would give its position away.
                 shift = document * 7919 % min(apart, room)
                 ends[document] = range(len(tokens) - shift, length, -apart)
 

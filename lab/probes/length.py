@@ -28,7 +28,8 @@ def length(probe: ProbeInput) -> Iterator[Row]:
     scored on the masked ones among the last MASKED_TARGETS tokens, in four times as many spans.
     """
     most_targets = TARGETS if probe.model.config.causal else MASKED_TARGETS
-    targets = min(most_targets, max(1, probe.reach // 5))  # so that at every length, the windows fit in the span
+    # This limit makes the windows fit in the span at every length.
+    targets = min(most_targets, max(1, probe.reach // 5))
     spans = probe.spans(probe.samples * TARGETS // most_targets, probe.reach, apart=targets)
     examples = spans.windows(probe.model)
 

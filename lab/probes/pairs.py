@@ -95,7 +95,7 @@ def exchange(probe: ProbeInput, tokens: Tokens, spaces: bool, distance: int, rng
     """Return the sentence with two different words exchanged, or None if it has no such pair."""
     lead, sentence = tokens[:1], tokens[1:]
     words = [sentence[word].tolist() for word in split_words(probe.tokenizer, sentence, spaces)]
-    # Never the first or the last word: a capital or a full stop out of place would give the answer away.
+    # The first and the last word stay, since a capital or a full stop out of place would give the answer away.
     choices = [i for i in range(1, len(words) - 1 - distance) if words[i] != words[i + distance]]
     if not choices:
         return None

@@ -23,7 +23,7 @@ from lab.training.experiment import Experiment
 from model import GPT
 from posenc import EncodingError
 
-ENOUGH = 0.25  # in nats gained or in accuracy: a model that stays under this has not learnt to copy
+ENOUGH = 0.25  # a model that gains fewer nats, or has a lower accuracy, has not learnt to copy
 COPY_BUDGET = 0.015  # the share of the training between two validations that `copy_gain` may cost
 CANNOT = "this model cannot recall even inside its training length, so these rows say nothing about its reach"
 

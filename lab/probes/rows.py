@@ -45,14 +45,14 @@ class Row:
     probe: str
     variant: str
     x: int
-    value: float | None = None  # None where not applicable, and then `note` says why
+    value: float | None = None  # it is None where the probe does not apply, and then `note` says why
     low: float | None = None
     high: float | None = None
     n: int = 0  # the interval is over this many documents or windows
     unit: str = "nats/token"
     note: str = ""
     targets: str = ""  # rows with the same hash here scored the same text
-    over: str = ""  # what n counts, and so what the interval is over: documents or windows
+    over: str = ""  # this says whether n counts documents or windows
 
     # The last two fields are the parts of the value, which results.csv leaves out.
     totals: Totals | None = field(default=None, compare=False, repr=False)  # a paired difference needs these
@@ -210,7 +210,7 @@ def to_csv(records: Sequence[dict[str, Any]]) -> str:
 
 def csv_cell(value: object) -> object:
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"  # or a spreadsheet would run it as a formula
+        return f"'{value}"  # without the quote, a spreadsheet would run it as a formula
     if isinstance(value, float):
         return round(value, 6) + 0  # adding 0 turns -0.0 into 0.0
     return value

@@ -25,7 +25,7 @@ class Difference:
     seed_variance: float
     units: int = 1  # documents or windows; one where the rows have no totals
     text_variance: float = 0.0
-    among: int = 1  # how many comparisons share the risk of a false claim
+    among: int = 1  # this many comparisons share the risk of a false claim
 
     @property
     def has_interval(self) -> bool:

@@ -71,7 +71,8 @@ def choose_measures(arms: Sequence[Arm]) -> tuple[list[Measure], list[Measure]]:
     """Return all the measures that any arm has, and the three at most with which the report opens."""
     far = far_losses(arms)
     experiments = [arm.jobs[0].experiment for arm in arms]
-    has_one_tokenizer = len({tuple(each.corpus.tokenizer.vocab) for each in experiments}) == 1  # or nats do not compare
+    # Nats per token compare only under one tokenizer.
+    has_one_tokenizer = len({tuple(each.corpus.tokenizer.vocab) for each in experiments}) == 1
     validation = VALIDATION if has_one_tokenizer else BITS_PER_BYTE
     curves = other_curves(arms)
     others = [each for curve in curves for each in (curve[-3:] if curve[0].variant == "plain" else curve[-1:])]

@@ -63,7 +63,7 @@ STYLE: Any = {
     "text.parse_math": False,  # a user's $ is text
     # Text is drawn as outlines. Publishers refuse Type 3 fonts, and embedding TrueType doubles the time of a figure.
     "path.effects": [Normal()],
-    "axes.titley": 1.0,  # or every drawing would measure the ticks again, to place the title
+    "axes.titley": 1.0,  # a fixed place for the title saves measuring the ticks at every drawing
     "font.size": 7,
     "axes.titlesize": 8,
     "figure.titlesize": 8,
@@ -110,7 +110,7 @@ def figure(
         add_legend(canvas)
         with replacing(path) as file:
             canvas.savefig(file, format="png", metadata={"Software": None})
-        canvas.set_layout_engine(None)  # or the PDF would compute the layout again
+        canvas.set_layout_engine(None)  # the PDF then reuses the layout of the PNG
         with replacing(path.with_suffix(".pdf")) as file:
             canvas.savefig(file, format="pdf", metadata={"CreationDate": None})
 
@@ -185,7 +185,8 @@ def probe_figure(
         path, curves, x_name, differences, training_length=block_size if counts_tokens else None
     ) as axes:
         axes.set(title=wrapped(f"{title}\n{subtitle}"), ylabel=unit)
-        if probe.startswith(("recall", "hits", "decode")):  # or else noise would fill the figure
+        # A least range on the y axis keeps noise from filling the figure.
+        if probe.startswith(("recall", "hits", "decode")):
             axes.update_datalim([(1, 0), (1, 0.5)], updatex=False)
             axes.autoscale_view()
         if probe in ("exact", "passkey"):

@@ -47,7 +47,7 @@ def affordable_input(model: GPT, experiment: Experiment) -> ProbeInput | None:
     return ProbeInput(model, experiment.corpus.tokenizer, documents, lengths, lengths[-1], samples=samples)
 
 
-@full_precision()  # as in eval.py, where training has left TF32 on
+@full_precision()  # training leaves TF32 on, and eval.py does not use it
 def summarize(model: GPT, experiment: Experiment, tracker: Tracker, continuation: Continuation) -> str:
     """Probe the model briefly and sample from it. Log the results, and return them as text."""
     settings = experiment.settings

@@ -15,7 +15,7 @@ TOKENS = 64  # a terminal shows this many tokens of a text
 ESCAPES = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[*"},  # which would be an argument of the \\ before them
+        **{character: f"{{{character}}}" for character in "[*"},  # after a \\, LaTeX would read these as its arguments
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
@@ -100,8 +100,8 @@ def note_lines(rows: Collection[Row]) -> Iterator[str]:
 def escape(text: str) -> str:
     text = " ".join(text.split()).translate(ESCAPES)
     text = MINUS.sub("$-$", text)
-    text = re.sub(r"(^| )'(?=\w)", r"\1`", text)  # an opening quotation mark
-    return re.sub("-(?=-)", "-{}", text)  # or two would become a dash
+    text = re.sub(r"(^| )'(?=\w)", r"\1`", text)  # LaTeX opens a quotation with a backtick
+    return re.sub("-(?=-)", "-{}", text)  # LaTeX would turn two hyphens into a dash
 
 
 def to_latex(rows: Table, columns: str = "") -> str:

@@ -73,7 +73,7 @@ class Point:
     arm: str
     place: dict[str, Any]  # the arm's value on each axis along which arms are compared
     settings: Settings
-    source: str  # what init_from names, which is the same for all seeds
+    source: str  # this is the name in init_from, which is the same for all seeds
 
     @property
     def folder(self) -> Path:

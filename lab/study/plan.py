@@ -37,12 +37,12 @@ class Job:
     point: Point
     experiment: Experiment
     probing: EvalOptions
-    origin: Origin  # what would make the run and its rows today
+    origin: Origin  # this identifies today's code and text
     record: dict[str, Any] | None  # this is the run's config.json
     weights: str = ""  # this is the hash of its checkpoint's weights
     is_trained: bool = False
-    stale: str = ""  # why its weights may not be those that today's code and text would give
-    rows: list[Row] = field(default_factory=list)  # only rows that today's code would give
+    stale: str = ""  # this says why today's code and text might give other weights
+    rows: list[Row] = field(default_factory=list)  # rows from older code are left out
     failure: str = ""
     is_due: bool = False
 

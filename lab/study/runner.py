@@ -32,7 +32,7 @@ from lab.training.folder import read_metrics, stored_record
 from lab.workers import Worker, print_to
 from settings import Settings
 
-BYTES_PER_RUN = 10**9  # what a small run takes on a CPU, with torch itself
+BYTES_PER_RUN = 10**9  # a small run takes about this much memory on a CPU, with torch itself
 
 
 class Commands(NamedTuple):

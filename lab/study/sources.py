@@ -11,7 +11,7 @@ from lab.training.folder import read_metrics, stored_record
 
 class Source(NamedTuple):
     name: str  # the report calls the source by this name
-    runs: dict[int, Path]  # by seed; there are none if the source is not a study
+    runs: dict[int, Path]  # this maps each seed to its run, and is empty if the source is not a study
 
     def for_seed(self, seed: int) -> str:
         """Return the checkpoint that this seed continues. The spread over seeds then includes the earlier training."""
@@ -46,7 +46,7 @@ def find_source(init_from: str, in_use: Collection[Path]) -> Source:
     if not grids:
         raise UserError(f"init_from: {folder} is no finished study. Run its command, to the report.")
 
-    arms: dict[tuple[int, str], dict[int, Path]] = {}  # by the grid's age and the arm's name
+    arms: dict[tuple[int, str], dict[int, Path]] = {}  # a key is the grid's age and the arm's name
     for age, runs in enumerate(grids):
         for run in runs:
             if run.get("chosen", True) and path in (folder, folder / run["arm"]):

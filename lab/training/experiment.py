@@ -22,7 +22,7 @@ from lab.transfer import describe_source, inherit
 from model import GPTConfig
 from settings import MODEL, Settings
 
-MOST_TOKENS = 2**27  # in one update, whose inputs and targets are drawn all at once
+MOST_TOKENS = 2**27  # an update may have this many, since its inputs and targets are drawn at once
 # These are the values of scramble, each with the name that the probe `order` gives that reordering.
 VARIANTS = {"words": "shuffle", "sentences": "sentence", "reverse": "reverse"}
 
@@ -32,7 +32,7 @@ class Experiment:
     settings: Settings
     corpus: Corpus
     config: GPTConfig
-    source: dict[str, Any] | None = None  # what a run keeps of the checkpoint that init_from names
+    source: dict[str, Any] | None = None  # this describes the checkpoint that init_from names
 
     @property
     def mask_id(self) -> int | None:

@@ -75,7 +75,7 @@ def delete_run(folder: Path) -> None:
 
 def set_aside(folder: Path) -> None:
     """Empty the folder for a run that starts again. The old run waits in REPLACED until the new one has finished."""
-    if (folder / REPLACED / "ckpt.pt").exists():  # so the folder's own run is an unfinished attempt to replace that
+    if (folder / REPLACED / "ckpt.pt").exists():  # the folder's own run is then an unfinished replacement
         delete_run(folder)
     else:
         shutil.rmtree(folder / REPLACED, ignore_errors=True)
@@ -111,10 +111,10 @@ def rewind_metrics(folder: Path, step: int) -> None:
 
 
 class Found(NamedTuple):
-    settings: Settings  # with what a stored run has settled
+    settings: Settings  # these follow a stored run where it has fixed a choice, such as its split
     saved: Checkpoint | None  # this is the checkpoint to resume from
     source: Checkpoint | None  # this is the checkpoint that init_from names
-    stale_reason: str  # why the results are marked, under --stale=keep
+    stale_reason: str  # this says why the results are marked, under --stale=keep
 
 
 def find_checkpoint(settings: Settings) -> Found:
@@ -156,7 +156,7 @@ def find_source(settings: Settings, saved: Checkpoint | None) -> Checkpoint | No
     if saved and saved["source"]:  # a resume does not need the source's weights, which may be gone
         return saved["source"] | {"tokenizer": saved["tokenizer"]}
     source = checkpoint.load(settings.init_from)
-    source.pop("optimizers", None)  # most of the file, which every process would be sent
+    source.pop("optimizers", None)  # they are most of the file, which is sent to every process
     return source
 
 

@@ -52,7 +52,7 @@ def connect(backend: str, rank: int, size: int) -> None:
 
 
 class World:
-    left_open = False  # whether an earlier run in this process has failed and left its process group behind
+    left_open = False  # it is True if an earlier run in this process has failed and left its process group behind
 
     def __init__(self, device: torch.device) -> None:
         self.is_distributed = "RANK" in os.environ and "MASTER_ADDR" in os.environ

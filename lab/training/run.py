@@ -58,8 +58,8 @@ class Run:
     saved: Checkpoint | None  # this is the checkpoint to resume from
     source: Checkpoint | None  # this is the checkpoint that init_from names
     tracker: Tracker
-    stale_reason: str  # why its results are marked, under --stale=keep
-    record: dict[str, Any] = field(default_factory=dict)  # what config.json and every checkpoint say of the run
+    stale_reason: str  # this says why its results are marked, under --stale=keep
+    record: dict[str, Any] = field(default_factory=dict)  # config.json and every checkpoint hold these facts
     step: int = 0  # this many updates are done
     seconds: float = 0.0  # they have taken this long
     clock_started: float = 0.0
