@@ -294,13 +294,14 @@ PROSE = {
     "What is word order worth?": order_prose,
     "Beside the published results": papers_prose,
 }
-NO_RESULTS = ["95%", "3.11", "4.1"]  # the level of the intervals, Python's version, and the part of Allen-Zhu's series
+NO_RESULTS = ["95%", "3.11"]  # the level of the intervals, and Python's version
 
 
 def sections():
     """(heading, text) of both pages."""
     for page in PAGES:
         text = re.sub("<img .*?>", "", (ROOT / page).read_text(encoding="utf-8"))
+        text = text.replace("Physics of Language Models, part 4.1", "")  # this number is in a paper's title
         for section in re.split("\n##+ ", text.removeprefix("# ")):
             heading, _, body = section.partition("\n")
             yield heading, body
