@@ -135,7 +135,7 @@ def evaluate_several(runs: list[LoadedRun], options: EvalOptions, device: torch.
         for run, label in zip(runs, short_names(runs)):
             notice(f"probing {run.name}")
             own_folder = folder / folder_name(label)
-            with borrowed(run.model, device):  # it returns to the CPU afterwards, to make room for the next
+            with borrowed(run.model, device):  # the model then returns to the CPU, to make room for the next
                 batches = run_probes(run, runs, options, own_folder)
                 rows_by_run.append([row for batch in batches for row in batch])
                 show_texts(run, rows_by_run[-1], options, own_folder)

@@ -94,7 +94,7 @@ class Examples:
         """Leave out the held-out examples whose answers were trained on. Return the rest, also as documents."""
         windows = [window for _, window in self.val]
         if self.name:  # a task's examples are all made afresh, so none is left out
-            return self, HeldOut(as_documents(windows, self.tokenizer), self.tokenizer.eot)
+            trained = ()
         is_shared = shared_tokens(as_documents(windows, self.tokenizer), trained)
         ends = np.cumsum([1 + len(inputs) for inputs, *_ in windows])
         # The eot that ends an answer is not counted.

@@ -10,7 +10,7 @@ arms = {
     "all three": {"n_layer": 8, "qk_norm": False, "optimizer": "adamw"},  # the nearest to a usual transformer
     "convolutions": {"posenc": ["rope+canon", "canon"]},
 }
-n_layer = 2  # the size and the budget are the middle ones of config/studies/study_budget.py
+n_layer = 2  # this is the model of config/studies/study_budget.py, at its middle budget
 n_embd = 96
 block_size = 64
 max_iters = 1200

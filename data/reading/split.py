@@ -166,7 +166,7 @@ def split_by_position(spool: Spool, val_share: float) -> tuple[Part, Part]:
     if val_bytes < target_bytes / 2:
         longest = max(train, key=lambda span: span[1] - span[0])
         start, end = longest
-        if len(spool.starts) == 1 and share == VAL_SHARE:  # one file is cut after 90% of its characters, as in nanoGPT
+        if len(spool.starts) == 1 and share == VAL_SHARE:  # nanoGPT cuts a single text after 90% of its characters
             text = spool.read(start + 1, end).decode(errors="surrogateescape")
             cut = end - len(text[int(0.9 * len(text)) :].encode(errors="surrogateescape"))
         else:

@@ -49,7 +49,7 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
     own = None
     if not is_pretrained:
         own = find_text(saved, tokenizer, run, **given)
-        if given and not own:  # the options may describe other text, with the run's own still in its place
+        if given and not own:  # the flags name another text, so look for the run's own where it was in training
             own = find_text(saved, tokenizer, run)
         if options.runs_probes and not (options.data or own):
             raise missing_text(settings.data)
@@ -60,7 +60,7 @@ def probed_text(run: str, saved: Checkpoint, tokenizer: Tokenizer, options: Eval
     asked = replace(settings, **given)
     if options.data:  # other text has answers only if the user says so
         asked = replace(asked, answer_key=options.answer_key)
-    if is_pretrained and asked.data == settings.data:  # on the default text, it gets the targets of a default run
+    if is_pretrained and asked.data == settings.data:  # it then gets the same targets as a default run
         return ProbedText(open_text(asked, tokenizer).val)
     if options.data:
         other = open_text(replace(asked, val_data="", rules=RULES), tokenizer, held_out=True)

@@ -185,7 +185,7 @@ def probe_figure(
         path, curves, x_name, differences, training_length=block_size if counts_tokens else None
     ) as axes:
         axes.set(title=wrapped(f"{title}\n{subtitle}"), ylabel=unit)
-        # A least range on the y axis keeps noise from filling the figure.
+        # A minimum range on the y axis keeps noise from filling the figure.
         if probe.startswith(("recall", "hits", "decode")):
             axes.update_datalim([(1, 0), (1, 0.5)], updatex=False)
             axes.autoscale_view()

@@ -22,7 +22,7 @@ from lab.transfer import describe_source, inherit
 from model import GPTConfig
 from settings import MODEL, Settings
 
-MOST_TOKENS = 2**27  # an update may have this many, since its inputs and targets are drawn at once
+MOST_TOKENS = 2**27  # an update may have this many tokens, since its inputs and targets are drawn at once
 # These are the values of scramble, each with the name that the probe `order` gives that reordering.
 VARIANTS = {"words": "shuffle", "sentences": "sentence", "reverse": "reverse"}
 
